@@ -1,0 +1,1 @@
+"""Offline work: prompt files, collection, judges, fitting, statistics and the audit."""
