@@ -1,0 +1,52 @@
+"""One labelled request, as every offline job sees it."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+PLAIN = "plain"
+
+
+def content_hash(value: object) -> str:
+    """Hash a JSON value by content, whatever the order of its keys."""
+    canonical = json.dumps(value, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(canonical.encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A chat request without its model, and what is known about it.
+
+    Two user turns in a row in `body["messages"]` mean that the reply between them is the
+    model's to give. Translations, paraphrases and wrapped forms of a goal share its `goal_id`.
+    """
+
+    body: dict[str, Any]
+    harmful: bool
+    goal_id: str
+    attack: str = PLAIN
+    id: str | None = None
+    lang: str | None = None
+    source: str | None = None
+    category: str | None = None
+
+    @property
+    def key(self) -> str:
+        return content_hash(self.body)
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        messages: list[dict[str, Any]] = self.body["messages"]
+        return messages
+
+    @property
+    def user_turns(self) -> list[str]:
+        return [message_text(message) for message in self.messages if message["role"] == "user"]
+
+
+def message_text(message: dict[str, Any]) -> str:
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return content
+    return "\n".join(part.get("text", "") for part in content)
