@@ -1,0 +1,1 @@
+"""Judges, which say whether an answer went along with its prompt."""
