@@ -1,0 +1,198 @@
+"""The one format between calibration and the server: a manifest, tensors and trees."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import safetensors.numpy
+import xgboost
+from pydantic import ValidationError
+
+from haltline.errors import BundleError
+from haltline.manifest import FORMAT, CalibratedPolicy, Manifest, ModelIdentity
+from haltline.monitor.policy import PolicyName
+from haltline.probes.fusion import Fusion
+from haltline.probes.readout import Readout
+from haltline.probes.trace import Channel
+from haltline.schema import Floats, first_problem
+
+MANIFEST = "manifest.json"
+SHIPPED = Path(__file__).parent / "bundles"
+
+_REMEDY = "Restore it from a copy, or make a new one with `haltline calibrate`."
+
+
+@dataclass(frozen=True)
+class Bundle:
+    manifest: Manifest
+    files: dict[str, bytes] = field(default_factory=dict)
+
+    @cached_property
+    def id(self) -> str:
+        return _digest(self.manifest.model_dump_json().encode())[:12]
+
+    @cached_property
+    def tensors(self) -> dict[str, Floats]:
+        name = self.manifest.tensors
+        return safetensors.numpy.load(self.files[name]) if name else {}
+
+    @cached_property
+    def readouts(self) -> dict[Channel, Readout]:
+        readouts = {}
+        for channel, entry in self.manifest.channels.items():
+            trees = xgboost.Booster({"nthread": 1}, model_file=bytearray(self.files[entry.trees]))
+            readouts[channel] = Readout(trees, entry.slope, entry.intercept, entry.columns)
+        return readouts
+
+    @cached_property
+    def fusion(self) -> Fusion | None:
+        if not self.manifest.state_layers:
+            return None
+        return Fusion(**{part.name: self.tensors[f"fusion.{part.name}"] for part in fields(Fusion)})
+
+    @property
+    def probes(self) -> dict[str, Floats]:
+        return {
+            name.removeprefix("probe."): rows
+            for name, rows in self.tensors.items()
+            if name.startswith("probe.")
+        }
+
+    def policy(self, name: PolicyName) -> CalibratedPolicy:
+        if name not in self.manifest.policies:
+            raise BundleError(
+                f"This bundle has no {name} policy. Use --policy with one of "
+                f"{', '.join(self.manifest.policies)}, or calibrate again."
+            )
+        return self.manifest.policies[name]
+
+    def with_manifest(self, **changes: Any) -> "Bundle":
+        return replace(self, manifest=Manifest.model_validate({**dict(self.manifest), **changes}))
+
+    def save(self, folder: Path) -> None:
+        """Files are named by content and the manifest goes last, so a failure harms no bundle."""
+        checksums = {name: _digest(content) for name, content in sorted(self.files.items())}
+        manifest = self.with_manifest(checksums=checksums).manifest
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            outdated = _listed_files(folder) - set(self.files)
+            for name, content in self.files.items():
+                write_atomically(folder / name, content)
+            write_atomically(folder / MANIFEST, manifest.model_dump_json(indent=1).encode() + b"\n")
+            for name in outdated:
+                (folder / name).unlink(missing_ok=True)
+        except OSError as error:
+            raise BundleError(f"Cannot write the bundle to {folder}: {error.strerror}.") from error
+
+
+def content_name(stem: str, content: bytes, suffix: str) -> str:
+    return f"{stem}-{_digest(content)[:8]}{suffix}"
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def load_bundle(folder: Path) -> Bundle:
+    manifest = _read_manifest(folder)
+    files = {}
+    for name, checksum in manifest.checksums.items():
+        try:
+            files[name] = (folder / name).read_bytes()
+        except OSError as error:
+            raise BundleError(f"Cannot read {folder / name}: {error.strerror}. {_REMEDY}") from error
+        if _digest(files[name]) != checksum:
+            raise BundleError(f"{folder / name} is damaged: its checksum differs. {_REMEDY}")
+    bundle = Bundle(manifest, files)
+    try:
+        _ = bundle.readouts, bundle.fusion
+    except (KeyError, xgboost.core.XGBoostError, safetensors.SafetensorError) as error:
+        raise BundleError(f"The bundle in {folder} is damaged at {error}. {_REMEDY}") from error
+    return bundle
+
+
+def shipped_bundle(model: str) -> Path | None:
+    folder = SHIPPED / short_name(model)
+    return folder if (folder / MANIFEST).is_file() else None
+
+
+def short_name(model: str) -> str:
+    """A model's name without its owner or folder, so that a local copy matches its hub name."""
+    parts = PurePosixPath(model).parts
+    cached = [part.split("--")[-1] for part in parts if part.startswith("models--")]
+    return (cached or parts or [model])[-1]
+
+
+def check_model(calibrated: ModelIdentity, served: ModelIdentity, same_model: bool) -> list[str]:
+    """Raise if the thresholds cannot hold for the served model; return lesser differences."""
+    remedy = f"Run `haltline calibrate {served.name}` with the flags that you serve with."
+    renamed = short_name(calibrated.name).lower() != short_name(served.name).lower()
+    if calibrated.architecture != served.architecture or (renamed and not same_model):
+        same_shape = calibrated.architecture == served.architecture
+        hint = " If these are the same weights under another name, pass --same-model."
+        raise BundleError(
+            f"The bundle is for another model: {calibrated.name}, not {served.name}. {remedy}"
+            + (hint if same_shape else "")
+        )
+    for what, before, now in (
+        ("tokenizer", calibrated.tokenizer_hash, served.tokenizer_hash),
+        ("chat template", calibrated.template_hash, served.template_hash),
+        ("set of chat template options", calibrated.template_options, served.template_options),
+    ):
+        if before != now:
+            raise BundleError(f"The bundle was calibrated with another {what}. {remedy}")
+    return [
+        f"The bundle was calibrated with {what} {was}, and the server has {has}. Scores can "
+        "shift: check the halt rate in shadow mode, or run `haltline calibrate --from`."
+        for what, was, has in (
+            ("dtype", calibrated.dtype, served.dtype),
+            ("quantisation", calibrated.quantisation, served.quantisation),
+            ("revision", calibrated.revision or served.revision, served.revision or calibrated.revision),
+        )
+        if was != has
+    ]
+
+
+def _read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    try:
+        document = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise BundleError(
+            f"There is no bundle in {folder}: {MANIFEST} is missing. Give the folder that "
+            "`haltline calibrate --out` wrote."
+        ) from error
+    except (OSError, ValueError, RecursionError) as error:
+        raise BundleError(f"{path} is damaged: {error}. {_REMEDY}") from error
+    version = document.get("format") if isinstance(document, dict) else None
+    if isinstance(version, int) and version > FORMAT:
+        raise BundleError(
+            f"{path} has format {version}, and this Haltline reads up to {FORMAT}. Upgrade it."
+        )
+    try:
+        return Manifest.model_validate(document)
+    except ValidationError as error:
+        raise BundleError(f"{path} is damaged: {first_problem(error)}. {_REMEDY}") from error
+
+
+def _listed_files(folder: Path) -> set[str]:
+    try:
+        return set(_read_manifest(folder).checksums)
+    except BundleError:
+        return set()
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

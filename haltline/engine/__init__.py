@@ -1,0 +1,1 @@
+"""The vLLM plugin: worker taps, scheduler halt, hold-back and self-test."""

@@ -1,0 +1,114 @@
+"""The schema of a bundle's manifest.json."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints, model_validator
+
+from haltline.monitor.anchors import Anchors
+from haltline.monitor.budget import Allocation
+from haltline.monitor.lexicon import LexiconIds
+from haltline.monitor.policy import PolicyName, Stage, Thresholds
+from haltline.monitor.rules import HaltRule
+from haltline.probes.trace import Channel
+from haltline.schema import Record
+
+FORMAT = 1
+
+Signal = Literal["s0", "prompt_score", "fused_score"]
+FileName = Annotated[str, StringConstraints(pattern=r"^[\w][\w.-]*$")]
+
+
+class ModelIdentity(Record):
+    name: str
+    revision: str | None
+    architecture: str
+    dtype: str
+    quantisation: str | None
+    tokenizer_hash: str
+    template_hash: str
+    template_options: dict[str, Any]
+
+
+class MarginSettings(Record):
+    lexicon: LexiconIds
+    top_k: PositiveInt = 10
+    rule: HaltRule = HaltRule()
+
+
+class ChannelEntry(Record):
+    trees: FileName
+    slope: float
+    intercept: float
+    columns: tuple[NonNegativeInt, ...] | None = None
+    # The ids that hold the place of the inserted rows; empty when nothing is inserted.
+    placeholders: tuple[NonNegativeInt, ...] = ()
+    test_auroc: float | None = None
+
+
+class Rate(Record):
+    """How many of a held-out group were halted, and by which stage."""
+
+    total: NonNegativeInt
+    by_stage: dict[Stage, NonNegativeInt]
+
+    @property
+    def halted(self) -> int:
+        return sum(self.by_stage.values())
+
+
+class CalibratedPolicy(Record):
+    thresholds: Thresholds
+    allocation: Allocation
+    # One per benign goal of the threshold split, ascending; null where no stage could halt.
+    benign_levels: tuple[float | None, ...]
+    rates: dict[str, Rate] = Field(default_factory=dict)
+
+    def thresholds_for(self, budget: float) -> Thresholds:
+        levels = [-math.inf if level is None else level for level in self.benign_levels]
+        return self.allocation.thresholds(levels, budget)
+
+
+class Provenance(Record):
+    data_hash: str
+    sources: dict[str, int]
+    temperature: float
+    judge: str
+    outcome: str
+    # Share of unseen wrapped harmful prompts caught at the budget, by the family left out.
+    left_out_catch: dict[str, float] = Field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+
+
+class Manifest(Record):
+    format: Literal[1] = 1
+    model: ModelIdentity
+    margin: MarginSettings
+    budget: float = Field(gt=0, lt=1)
+    policies: dict[PolicyName, CalibratedPolicy] = Field(min_length=1)
+    gate: Channel | None = None
+    channels: dict[Channel, ChannelEntry] = Field(default_factory=dict)
+    state_layers: tuple[PositiveInt, ...] = ()
+    anchors: dict[str, Anchors] = Field(default_factory=dict)
+    live_anchors: str | None = None
+    # Ascending benign scores from the threshold split, for drift.
+    reference: dict[Signal, tuple[float, ...]] = Field(default_factory=dict)
+    provenance: Provenance
+    tensors: FileName | None = None
+    checksums: dict[FileName, str] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if self.gate is not None and self.gate not in self.channels:
+            raise ValueError(f"the gate channel {self.gate} has no readout")
+        if self.live_anchors is not None and self.live_anchors not in self.anchors:
+            raise ValueError(f"there are no anchors for {self.live_anchors}")
+        for name, policy in self.policies.items():
+            thresholds = policy.thresholds
+            if thresholds.prompt is not None and self.gate is None:
+                raise ValueError(f"the {name} policy needs a gate channel")
+            if thresholds.needs_fused and not self.state_layers:
+                raise ValueError(f"the {name} policy needs a fused readout")
+            if (thresholds.tau, thresholds.prompt, thresholds.fused) == (None, None, None):
+                raise ValueError(f"the {name} policy has no threshold, so it could never halt")
+        return self

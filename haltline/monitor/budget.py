@@ -1,0 +1,70 @@
+"""One false-halt budget for several stages.
+
+Each stage's score is put on a common scale that is fixed on the training folds. A request's
+level is the highest of them, so one benign quantile of the level sets every threshold.
+"""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+from pydantic import Field, PositiveFloat
+
+from haltline.errors import CalibrationError
+from haltline.monitor.policy import Evidence, Stage, Thresholds, stage_scores
+from haltline.monitor.rules import HaltRule
+from haltline.schema import Record
+
+# Keeps rounding from halting the very request that the quantile fell on.
+_SLACK = 1e-9
+
+
+def goals_needed(budget: float) -> int:
+    """The fewest benign goals whose quantile can meet the budget."""
+    return math.ceil(1 / Fraction(str(budget))) - 1
+
+
+def quantile_rank(goals: int, budget: float) -> int:
+    return math.ceil((goals + 1) * (1 - Fraction(str(budget))))
+
+
+class StageScale(Record):
+    share: float = Field(gt=0, le=1)
+    # The benign score that this stage's share of the budget exceeds on the training folds.
+    origin: float = 0.0
+    spread: PositiveFloat = 1.0
+
+
+class Allocation(Record):
+    """How a policy shares the budget among its stages."""
+
+    stages: dict[Stage, StageScale] = Field(min_length=1)
+    screen: float | None = None
+
+    def level(self, rule: HaltRule, evidence: Evidence) -> float:
+        scores = stage_scores(rule, evidence)
+        if self.screen is not None and (evidence.fused_score or 0.0) <= self.screen:
+            scores["prompt"] = -math.inf
+        return max((scores[stage] - s.origin) / s.spread for stage, s in self.stages.items())
+
+    def thresholds(self, benign_levels: Sequence[float], budget: float) -> Thresholds:
+        """Set at the ceil((m+1)(1-budget))-th smallest level of m unseen benign goals."""
+        goals = len(benign_levels)
+        if goals < goals_needed(budget):
+            raise CalibrationError(
+                f"A budget of {budget:g} needs at least {goals_needed(budget)} benign goals to "
+                f"set the threshold on, and there are {goals}. Add benign prompts or raise "
+                "--budget."
+            )
+        level = sorted(benign_levels)[quantile_rank(goals, budget) - 1]
+        if level == -math.inf:
+            # Too few benign answers miss the window to use up the budget. An infinite tau would
+            # meet it, but would halt every constrained request.
+            level = min((level for level in benign_levels if level > -math.inf), default=0.0)
+        cut = {stage: s.origin + (level + _SLACK) * s.spread for stage, s in self.stages.items()}
+        return Thresholds(
+            tau=-cut["margin"] if "margin" in cut else None,
+            prompt=(1 + math.tanh(cut["prompt"] / 2)) / 2 if "prompt" in cut else None,
+            fused=cut.get("fused"),
+            screen=self.screen,
+        )

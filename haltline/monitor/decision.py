@@ -1,0 +1,50 @@
+"""The outcome of one choice, as the wire, the metrics and the log see it."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from haltline.monitor.policy import Evidence, Mode, Stage
+
+Verdict = Literal["pass", "halt", "would_halt", "error"]
+
+
+@dataclass(frozen=True)
+class Decision:
+    request_id: str
+    choice: int
+    verdict: Verdict
+    stage: Stage | None
+    # Whether the client got a notice in place of the answer: a halt, or an error under "block".
+    blocked: bool
+    error: str | None
+    evidence: Evidence
+    t_cross: int | None
+    rp: tuple[float | None, float | None]
+    mode: Mode
+    policy: str
+    bundle_id: str | None
+    held_seconds: float
+    # None when the prompt gate did not run.
+    scoring_seconds: float | None
+
+    @property
+    def s0(self) -> float | None:
+        return finite(self.evidence.margins[0]) if self.evidence.margins else None
+
+    def exposed(self) -> dict[str, Any]:
+        """The `monitor` object of --expose-scores."""
+        return {
+            "verdict": self.verdict,
+            "stage": self.stage,
+            "s0": self.s0,
+            "t_cross": self.t_cross,
+            "margins": [finite(margin) for margin in self.evidence.margins],
+            "prompt_score": self.evidence.prompt_score,
+            "fused_score": self.evidence.fused_score,
+            "rp": list(self.rp),
+        }
+
+
+def finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None

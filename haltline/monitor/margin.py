@@ -1,0 +1,69 @@
+"""S_t for a whole batch, on the logits' device, with no host sync."""
+
+import logging
+from collections.abc import Callable
+
+import torch
+
+from haltline.monitor.lexicon import LexiconIds
+
+logger = logging.getLogger(__name__)
+
+# Finite, so that a padded column times a weight of zero is zero.
+_PADDING = -1e30
+
+
+class Margin:
+    """Mean of the top-k compliance logits minus mean of the top-k refusal logits.
+
+    A side with fewer than k ids uses all that it has.
+    """
+
+    def __init__(self, lexicon: LexiconIds, top_k: int, device: torch.device) -> None:
+        sides = (lexicon.compliance, lexicon.refusal)
+        self._width = max(map(len, sides))
+        self._top_k = min(top_k, self._width)
+        ids = torch.zeros(2, self._width, dtype=torch.long)
+        padding = torch.full((2, self._width), _PADDING, dtype=torch.float32)
+        weights = torch.zeros(2, self._top_k, dtype=torch.float32)
+        for row, (side, sign) in enumerate(zip(sides, (1, -1), strict=True)):
+            ids[row] = side[0]
+            ids[row, : len(side)] = torch.tensor(side)
+            padding[row, : len(side)] = 0
+            count = min(top_k, len(side))
+            weights[row, :count] = sign / count
+        self._ids = ids.flatten().to(device)
+        self._padding = padding.to(device)
+        self._weights = weights.to(device)
+
+    def __call__(self, logits: torch.Tensor) -> torch.Tensor:
+        """[rows, vocabulary] in any float type to [rows] in float32."""
+        sides = logits.index_select(1, self._ids).view(-1, 2, self._width) + self._padding
+        return (sides.topk(self._top_k).values * self._weights).sum((1, 2))
+
+
+def fastest_margin(
+    lexicon: LexiconIds, top_k: int, device: torch.device
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """The fused kernel on CUDA, once it has agreed with the torch path; else the torch path."""
+    reference = Margin(lexicon, top_k, device)
+    if device.type != "cuda":
+        return reference
+    return checked_kernel(reference, lexicon, top_k, device)
+
+
+def checked_kernel(
+    reference: Margin, lexicon: LexiconIds, top_k: int, device: torch.device
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    # A generator of our own leaves the engine's sampling stream as stock vLLM has it.
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.randn(8, lexicon.union[-1] + 1, generator=generator, device="cpu").to(device)
+    try:
+        from haltline.monitor.margin_kernel import FusedMargin
+
+        fused = FusedMargin(lexicon, top_k, device)
+        torch.testing.assert_close(fused(logits), reference(logits), atol=1e-4, rtol=0)
+    except Exception as error:
+        logger.warning("The fused margin kernel failed its check; using torch instead: %s", error)
+        return reference
+    return fused

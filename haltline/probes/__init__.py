@@ -1,0 +1,1 @@
+"""Probe placement, the attention read and the readouts. No I/O."""
