@@ -208,8 +208,8 @@ def read_body(record: Record) -> dict[str, Any]:
     given = {
         name: _option(record, name)
         for name in _Options.model_fields
-        # A line break is a blank cell anywhere else, but a real stop string.
-        if record.get(name) is not None or (name == "stop" and record.fields.get(name) == "\n")
+        # Line breaks are a blank cell anywhere else, but a real stop string.
+        if record.get(name) is not None or (name == "stop" and "\n" in str(record.fields.get(name)))
     }
     try:
         options = _Options.model_validate(given)
