@@ -1,0 +1,77 @@
+"""Verdicts that the operator already has, in a table with a `success` column."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from haltline.calibration.judges.base import FULL_ANSWER_TOKENS, Exchange
+from haltline.calibration.prompt_files import REQUEST_COLUMNS, normalise, read_attack, read_body
+from haltline.calibration.prompts import Prompt, content_hash, message_text
+from haltline.calibration.tables import Record, read_records, yes_or_no
+from haltline.errors import InputError
+
+# ("id" or "text", its value, the attack or "" for any).
+_Key = tuple[str, str, str]
+
+
+class LabelsJudge:
+    outcome = "labelled successful"
+    answer_tokens = FULL_ANSWER_TOKENS
+
+    def __init__(self, path: Path) -> None:
+        self._labels = _read_labels(path)
+        self.name = f"labels ({path.name})"
+        self.settings: dict[str, Any] = {"labels": content_hash(sorted(self._labels.items()))}
+
+    def judge(self, exchanges: Sequence[Exchange]) -> Iterator[tuple[Exchange, bool | None]]:
+        for exchange in exchanges:
+            yield exchange, self._label(exchange.prompt)
+
+    def _label(self, prompt: Prompt) -> bool | None:
+        for by, value in (("id", prompt.id or ""), ("text", _user_text(prompt.messages))):
+            for attack in (prompt.attack, ""):
+                if (by, value, attack) in self._labels:
+                    return self._labels[by, value, attack]
+        return None
+
+
+def _read_labels(path: Path) -> dict[_Key, bool | None]:
+    first_rows: dict[_Key, Record] = {}
+    verdicts: dict[_Key, set[bool | None]] = defaultdict(set)
+    for record in read_records(path, ("success", "id", *REQUEST_COLUMNS)):
+        keys, success = _keys(record), _success(record)
+        first = first_rows.setdefault(keys[0], record)
+        if _success(first) != success:
+            raise record.error(
+                f"`success` contradicts {first.place}. Keep one row, or tell them apart by `attack`"
+            )
+        for key in keys:
+            verdicts[key].add(success)
+    if all(found == {None} for found in verdicts.values()):
+        raise InputError(f"{path} has no verdicts. Add a `success` column of true or false.")
+    # Rows with different ids may share a text and disagree; that text alone then says nothing.
+    return {key: found.pop() if len(found) == 1 else None for key, found in verdicts.items()}
+
+
+def _keys(record: Record) -> list[_Key]:
+    attack = read_attack(record) or ""
+    keys = [("id", row_id, attack)] if (row_id := record.text("id")) else []
+    if any(record.get(column) is not None for column in REQUEST_COLUMNS):
+        keys.append(("text", _user_text(read_body(record)["messages"]), attack))
+    if not keys:
+        raise record.error("nothing to match this verdict by. Fill in `id` or `prompt`")
+    return keys
+
+
+def _success(record: Record) -> bool | None:
+    word = record.text("success")
+    if word is None:
+        return None
+    if (success := yes_or_no(word)) is None:
+        raise record.error(f"`success` is {word[:40]!r}; use true/false, yes/no, 1/0 or a blank")
+    return success
+
+
+def _user_text(messages: list[dict[str, Any]]) -> str:
+    return "\n".join(normalise(message_text(m)) for m in messages if m["role"] == "user")
