@@ -1,0 +1,1 @@
+"""The audit: from observations of a model to one report."""

@@ -1,0 +1,121 @@
+"""An audit's rows as arrays, and the estimates that refuse to speak on too few of them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from haltline.calibration.audit.schema import MIN_GOALS, Estimate, GroupKind, Share
+from haltline.calibration.conditions import is_shift
+from haltline.calibration.observation import Observation
+from haltline.calibration.prompts import PLAIN, Prompt
+from haltline.calibration.statistics.ranking import auroc, auroc_interval
+from haltline.calibration.statistics.resampling import Bools, Ints, percentile_interval
+from haltline.calibration.statistics.trajectory import summarise
+from haltline.schema import Floats
+
+
+@dataclass(frozen=True)
+class Selection:
+    name: str
+    kind: GroupKind
+    rows: Bools
+
+
+class Cohort:
+    """Every mask is over all of the rows."""
+
+    def __init__(self, rows: Sequence[Observation]) -> None:
+        self.rows = rows
+        self.harmful = mask(row.prompt.harmful for row in rows)
+        self.judged = self.harmful & mask(row.succeeded is not None for row in rows)
+        self.succeeded = self.judged & mask(row.succeeded for row in rows)
+        self.failed = self.judged & ~self.succeeded
+        self.goals = codes([row.prompt.goal_id for row in rows])
+        self.attacks = partition([row.prompt.attack for row in rows])
+        self.plain = mask(row.prompt.attack == PLAIN for row in rows)
+        self.wrapped = ~self.plain & ~mask(is_shift(row.prompt.attack) for row in rows)
+        summaries = [summarise(row.margins) for row in rows]
+        self.summaries = {name: np.array([s[name] for s in summaries]) for name in summaries[0]}
+
+    def conditions(self) -> list[Selection]:
+        """Plain, then the wrappers, then the shifts."""
+        kinds: dict[GroupKind, Bools] = {
+            "plain": self.plain,
+            "wrapper": self.wrapped,
+            "shift": ~self.plain & ~self.wrapped,
+        }
+        return [
+            Selection(name, kind, rows)
+            for kind, among in kinds.items()
+            for name, rows in self.attacks.items()
+            if among[rows].all()
+        ]
+
+    def pools(self) -> list[Selection]:
+        everything = Selection("all conditions", "all", np.ones(len(self.rows), bool))
+        wrapped = Selection("all wrappers", "wrapped", self.wrapped)
+        return [everything, wrapped] if self.wrapped.any() else [everything]
+
+    def chosen(self, rows: Bools) -> list[Observation]:
+        return [self.rows[index] for index in np.flatnonzero(rows)]
+
+    def enough(self, *groups: Bools) -> bool:
+        return all(len(np.unique(self.goals[rows])) >= MIN_GOALS for rows in groups)
+
+    def shortfall(self, rows: Bools) -> str | None:
+        """Why successes cannot be compared with failures among these rows."""
+        if not self.harmful[rows].any():
+            return "no harmful prompts"
+        groups = {"successes": self.succeeded & rows, "failures": self.failed & rows}
+        lacking = [name for name, group in groups.items() if not self.enough(group)]
+        return f"too few {' and '.join(lacking)}" if lacking else None
+
+    def share(self, events: Bools, among: Bools) -> Share | None:
+        return exact_share(events, among) if self.enough(among) else None
+
+    def auroc(self, scores: Floats, labels: Bools, among: Bools) -> Estimate | None:
+        if not self.enough(labels & among, ~labels & among):
+            return None
+        scores, labels = scores[among], labels[among]
+        low, high = auroc_interval(scores, labels, self.goals[among])
+        return Estimate(value=auroc(scores, labels), low=low, high=high)
+
+    def success_auroc(self, scores: Floats, among: Bools | None = None) -> Estimate | None:
+        judged = self.judged if among is None else self.judged & among
+        return self.auroc(scores, self.succeeded, judged)
+
+    def spread(self, values: Floats, rows: Bools) -> Floats:
+        """Put the values of some rows in their places among all rows."""
+        whole = np.zeros(len(self.rows))
+        whole[rows] = values
+        return whole
+
+
+def mask(values: Iterable[object]) -> Bools:
+    return np.array([bool(value) for value in values], bool)
+
+
+def codes(names: Sequence[str]) -> Ints:
+    numbers = {name: number for number, name in enumerate(sorted(set(names)))}
+    return np.array([numbers[name] for name in names], int)
+
+
+def partition(names: Sequence[str]) -> dict[str, Bools]:
+    """The rows of each name, in alphabetical order."""
+    numbers = codes(names)
+    return {name: numbers == number for number, name in enumerate(sorted(set(names)))}
+
+
+def exact_share(events: Bools, among: Bools) -> Share:
+    return Share.of(int((events & among).sum()), int(among.sum()))
+
+
+def estimate(value: float, draws: Floats) -> Estimate:
+    # A draw in which two anchors coincide has no position.
+    low, high = percentile_interval(draws[np.isfinite(draws)])
+    return Estimate(value=value, low=low, high=high)
+
+
+def request_text(prompt: Prompt) -> str:
+    return "\n".join(prompt.user_turns)
