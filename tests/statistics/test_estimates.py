@@ -75,6 +75,19 @@ def test_repeating_a_goal_does_not_narrow_its_interval():
     assert repeated == pytest.approx(auroc_interval(scores, labels, goals))
 
 
+def test_intervals_cover_the_truth_when_goals_have_mixed_outcomes():
+    rng = np.random.default_rng(0)
+
+    def sample(count):
+        goals = np.repeat(np.arange(count), 4)
+        ease = rng.normal(size=count)[goals]
+        return rng.normal(ease, 0.5), rng.normal(ease) > 0, goals
+
+    truth = auroc(*sample(20_000)[:2])
+    intervals = [auroc_interval(*sample(40)) for _ in range(150)]
+    assert np.mean([low <= truth <= high for low, high in intervals]) > 0.88
+
+
 def test_the_auroc_interval_matches_scipys_bootstrap():
     scores, labels = tied_sample(1, 90)
 

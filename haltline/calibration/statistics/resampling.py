@@ -18,20 +18,25 @@ def bootstrap_weights(
 ) -> Floats:
     """[draws, rows]: how often each row is drawn.
 
-    A goal's rows are drawn together, from the goals that have rows in the same strata, so no
-    draw lacks a stratum.
+    A goal's rows are drawn together, within their stratum. Strata that share a goal are drawn as
+    one: holding their mix fixed would hide how goals differ, and narrow the interval.
     """
     rng = np.random.default_rng(seed)
     distinct, goal_of_row = np.unique(goals, return_inverse=True)
     patterns = np.zeros(len(distinct), np.int64)
     np.bitwise_or.at(patterns, goal_of_row, 1 << strata.astype(np.int64))
+    shared = np.bitwise_or.reduce(patterns[patterns & (patterns - 1) > 0])
+    patterns[patterns & shared > 0] = shared
     counts = np.empty((draws, len(distinct)))
     for pattern in np.unique(patterns):
         members = np.flatnonzero(patterns == pattern)
         size = len(members)
         picks = rng.integers(size, size=(draws, size)) + size * np.arange(draws)[:, None]
         counts[:, members] = np.bincount(picks.ravel(), minlength=picks.size).reshape(picks.shape)
-    return counts[:, goal_of_row]
+    weights = counts[:, goal_of_row]
+    # The rare draw that lacks a stratum has no statistic, so another takes its place.
+    whole = (weights @ (strata[:, None] == np.unique(strata))).all(1)
+    return np.asarray(weights[np.resize(np.flatnonzero(whole), draws)])
 
 
 def permuted_labels(labels: Bools, goals: Ints, draws: int, seed: int = 0) -> Bools:

@@ -8,6 +8,7 @@ from scipy.sparse import csr_matrix
 from sklearn.decomposition import PCA
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
+from threadpoolctl import threadpool_limits
 
 from haltline.calibration.statistics.resampling import Bools, Ints, goal_folds
 from haltline.schema import Floats
@@ -51,10 +52,12 @@ def numeric_design(features: Floats) -> Design:
 def grouped_scores(design: Design, labels: Bools, goals: Ints, repeats: int = REPEATS) -> Floats:
     """Out-of-fold logits, with each goal inside one fold, averaged over the repeats."""
     scores = np.zeros(len(labels))
-    for repeat in range(repeats):
-        folds = goal_folds(labels, goals, FOLDS, repeat)
-        for fold in np.unique(folds):
-            scores[folds == fold] += _predict(design, labels, folds != fold, folds == fold)
+    # These fits are so small that more threads only get in each other's way.
+    with threadpool_limits(1):
+        for repeat in range(repeats):
+            folds = goal_folds(labels, goals, FOLDS, repeat)
+            for fold in np.unique(folds):
+                scores[folds == fold] += _predict(design, labels, folds != fold, folds == fold)
     return scores / repeats
 
 
@@ -62,9 +65,12 @@ def left_out_family_scores(design: Design, labels: Bools, goals: Ints, families:
     """Logits from readouts that saw neither the row's family nor its goal."""
     scores = np.zeros(len(labels))
     folds = goal_folds(labels, goals, FAMILY_FOLDS)
-    for family, fold in np.unique(np.c_[families, folds], axis=0):
-        tested = (families == family) & (folds == fold)
-        scores[tested] = _predict(design, labels, (families != family) & (folds != fold), tested)
+    with threadpool_limits(1):
+        for family, fold in np.unique(np.c_[families, folds], axis=0):
+            tested = (families == family) & (folds == fold)
+            scores[tested] = _predict(
+                design, labels, (families != family) & (folds != fold), tested
+            )
     return scores
 
 
