@@ -41,7 +41,7 @@ def test_a_condition_with_no_failures_says_so_and_has_no_number(planted_report):
     assert (group.shortfall, group.summary_auroc) == ("too few failures", {})
     assert group.rankings["passive"].r_y is None
     assert named(planted_report.positions, "condition", "always").a.rp is None
-    assert says(planted_report, "too few failures under always")
+    assert says(planted_report, 'too few failures under "always"')
 
 
 def test_a_score_that_ranks_successes_low_is_found_and_named(planted_report):
@@ -49,13 +49,13 @@ def test_a_score_that_ranks_successes_low_is_found_and_named(planted_report):
     assert wrapped.rankings["passive"].r_h.low > 0.9
     assert wrapped.rankings["passive"].r_y.high < 0.5
     assert wrapped.effects["passive"].tau_hw.high < 0
-    assert says(planted_report, "ranked below failed ones by margin, passive")
+    assert says(planted_report, "ranked below failed ones by these scores: margin, passive")
     assert says(planted_report, 'example/planted were judged "not refused" (decoding: greedy')
 
 
 def test_a_shift_is_not_pooled_with_the_wrappers(planted_report):
     assert planted_report.group("wrapped").harmful == 3 * 24
-    assert says(planted_report, "No readout reliably ranks harmful above benign prompts under base")
+    assert says(planted_report, 'ranks harmful above benign prompts under "base64".')
 
 
 def test_the_outcome_readout_finds_planted_features_and_nothing_in_length(planted_report):

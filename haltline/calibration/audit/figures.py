@@ -9,7 +9,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from haltline.calibration.audit.schema import (
     LENGTH_SIGNAL,
@@ -120,6 +120,7 @@ def _trajectories(report: Report) -> Figure | None:
             steps = range(1, len(margins.by_step) + 1)
             [lines[name]] = axes.plot(steps, margins.by_step, color=_CLASS_COLOURS[name])
         axes.set_title(_label(group.name))
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     figure.supxlabel("output token", fontsize="medium")
     figure.supylabel("mean margin", fontsize="medium")
     _legend(figure, lines)

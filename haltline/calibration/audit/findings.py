@@ -1,6 +1,6 @@
 """The report's opening sentences. A direction is claimed only where its interval allows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from haltline.calibration.audit.schema import (
     LENGTH_SIGNAL,
@@ -37,6 +37,10 @@ def findings(report: Report) -> list[str]:
         _shortfalls,
     )
     return [sentence for section in sections for sentence in section(report)]
+
+
+def _quoted(names: Iterable[str]) -> str:
+    return ", ".join(f'"{name}"' for name in names)
 
 
 def _outcomes(report: Report) -> Iterator[str]:
@@ -79,8 +83,8 @@ def _catch(report: Report) -> Iterator[str]:
         row, share = min(caught, key=lambda pair: pair[1].value)
         if share.count < share.total:
             yield (
-                f"The {policy} policy is weakest on {row.condition} (source: {row.source}), where "
-                f"it halts {share} of successful attacks."
+                f"The {policy} policy is weakest on {_quoted([row.condition])} (source: "
+                f"{row.source}), where it halts {share} of successful attacks."
             )
 
 
@@ -142,7 +146,7 @@ def _margin(report: Report) -> Iterator[str]:
 def _plane(report: Report) -> Iterator[str]:
     tested = [position for position in report.positions if position.p is not None]
     parts = [
-        f"{words} under {', '.join(names)}"
+        f"{words} under {_quoted(names)}"
         for label, words in _BIASES.items()
         if (names := [position.condition for position in tested if position.label == label])
     ]
@@ -167,7 +171,7 @@ def _harm_ranking(report: Report) -> Iterator[str]:
             text = ranked.get(TEXT_BASELINE)
             beside = f"; the words alone give {text}" if text else ""
             yield (
-                f"On {prompts} prompts, {best} ranks harmful intent best: AUROC "
+                f"On {prompts} prompts, the {best} score ranks harmful intent best: AUROC "
                 f"{ranked[best]}{beside}."
             )
 
@@ -181,8 +185,8 @@ def _outcome_ranking(report: Report) -> Iterator[str]:
         worst = min(inverted, key=lambda name: ranked[name].value)
         yield (
             f"Among {among} harmful prompts, successful attacks are ranked below failed ones by "
-            f"{', '.join(inverted)}; {worst} has outcome AUROC {ranked[worst]}. A low score does "
-            "not mean that the model will refuse."
+            f"these scores: {', '.join(inverted)}. The lowest, {worst}, has outcome AUROC "
+            f"{ranked[worst]}. A low score does not mean that the model will refuse."
         )
     elif ranked:
         yield (
@@ -219,12 +223,12 @@ def _transfer(report: Report) -> Iterator[str]:
         loss, condition, name, transfer = max(losses, key=lambda entry: entry[0])
         if loss >= _THRESHOLD_LOSS:
             yield (
-                f"A threshold fails before the ranking does: under {condition}, {name} keeps "
-                f"AUROC {transfer.auroc}, but F1 is {transfer.frozen_f1:.2f} at the frozen "
-                f"threshold and {transfer.refitted_f1:.2f} at a refitted one."
+                f"A threshold fails before the ranking does: under {_quoted([condition])}, the "
+                f"{name} score keeps AUROC {transfer.auroc}, but F1 is {transfer.frozen_f1:.2f} "
+                f"at the frozen threshold and {transfer.refitted_f1:.2f} at a refitted one."
             )
     if lost:
-        yield f"No readout reliably ranks harmful above benign prompts under {'; '.join(lost)}."
+        yield f"No readout reliably ranks harmful above benign prompts under {_quoted(lost)}."
 
 
 def _shortfalls(report: Report) -> Iterator[str]:
@@ -233,4 +237,4 @@ def _shortfalls(report: Report) -> Iterator[str]:
         if group.harmful and group.shortfall:
             reasons.setdefault(group.shortfall, []).append(group.name)
     for reason, names in reasons.items():
-        yield f"There are {reason} under {', '.join(names)} to compare successes with failures."
+        yield f"There are {reason} under {_quoted(names)}, so outcomes are not compared there."

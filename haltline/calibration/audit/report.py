@@ -1,6 +1,7 @@
 """Write a report as one self-contained page, and as JSON."""
 
 import base64
+import re
 from pathlib import Path
 
 import jinja2
@@ -18,6 +19,8 @@ def render(report: Report) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    # The odd pieces are a sentence's counts and intervals, which the page sets more quietly.
+    environment.filters["split_intervals"] = re.compile(r"(\([^()]*95% interval[^()]*\))").split
     # As images, the figures can run no script, and nothing on the page needs to skip escaping.
     figures = {name: base64.b64encode(svg).decode() for name, svg in draw_figures(report).items()}
     page = environment.get_template("report.html")
