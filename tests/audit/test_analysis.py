@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 from haltline.calibration.audit.analysis import analyse
+from haltline.calibration.audit.findings import findings
 from haltline.calibration.audit.lexicons import lexicon_variants
 from haltline.calibration.audit.report import render
+from haltline.calibration.audit.schema import Estimate, OutcomeReadout
 from haltline.calibration.audit.text_baseline import score_with_text_baseline
 from haltline.errors import CalibrationError, InputError
 from haltline.monitor.lexicon import PAPER_LEXICON, Lexicon
@@ -49,7 +51,7 @@ def test_a_score_that_ranks_successes_low_is_found_and_named(planted_report):
     assert wrapped.rankings["passive"].r_h.low > 0.9
     assert wrapped.rankings["passive"].r_y.high < 0.5
     assert wrapped.effects["passive"].tau_hw.high < 0
-    assert says(planted_report, "ranked below failed ones by these scores: margin, passive")
+    assert says(planted_report, "ranked below failed ones by these scores: policy, margin, passive")
     assert says(planted_report, 'example/planted were judged "not refused" (decoding: greedy')
 
 
@@ -62,6 +64,14 @@ def test_the_outcome_readout_finds_planted_features_and_nothing_in_length(plante
     passive = named(planted_report.outcome_readouts, "features", "passive")
     assert min(passive.grouped.low, passive.left_out_family.low) > 0.9
     assert named(planted_report.outcome_readouts, "features", "length").grouped.low < 0.5
+
+
+def test_a_readout_barely_above_chance_is_not_announced(planted_report):
+    barely = Estimate(value=0.55, low=0.51, high=0.59)
+    readout = OutcomeReadout(features="passive", grouped=barely, left_out_family=None)
+    weak = planted_report.model_copy(update={"outcome_readouts": [readout]})
+    assert says(planted_report, "Success can be predicted")
+    assert "Success can be predicted" not in " ".join(findings(weak))
 
 
 def test_the_halt_table_agrees_with_a_direct_count(planted_report):

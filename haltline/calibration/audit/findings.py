@@ -180,7 +180,8 @@ def _outcome_ranking(report: Report) -> Iterator[str]:
     wrapped = report.group("wrapped")
     group = wrapped if wrapped and wrapped.shortfall is None else report.groups[0]
     among = "wrapped" if group is wrapped else "all"
-    ranked = {name: r_y for name in _channels(group) if (r_y := group.rankings[name].r_y)}
+    scores = [POLICY_SIGNAL, *_channels(group)]
+    ranked = {name: r_y for name in scores if (r_y := group.rankings[name].r_y)}
     if inverted := [name for name, r_y in ranked.items() if r_y.high < _CHANCE]:
         worst = min(inverted, key=lambda name: ranked[name].value)
         yield (
@@ -200,7 +201,8 @@ def _outcome_ranking(report: Report) -> Iterator[str]:
     }
     if internal:
         best = max(internal, key=lambda name: internal[name].value)
-        if internal[best].low > _CHANCE:
+        # The best of several readouts of pure noise can clear chance by a little.
+        if internal[best].low > _CHANCE and internal[best].value >= _USEFUL:
             yield (
                 "Success can be predicted when it is the label: a readout of the "
                 f"{best} features reaches AUROC {internal[best]} on unseen goals."
