@@ -1,0 +1,279 @@
+"""Run prompts through the engine that serves, and keep what it measured in the run folder."""
+
+import asyncio
+import hashlib
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from haltline.calibration.progress import progress
+from haltline.calibration.prompts import Prompt, content_hash
+from haltline.calibration.run_folder import Entry, RunFolder
+from haltline.engine.constraints import forges_turns, shape_of
+from haltline.engine.launch import attach_setup, open_engine
+from haltline.engine.model import ServedModel
+from haltline.engine.reader import Reader
+from haltline.engine.selftest import check_measurements
+from haltline.engine.setup import EngineSetup, Taps
+from haltline.errors import CalibrationError, InputError
+from haltline.manifest import ModelIdentity
+from haltline.monitor.rules import Ending
+from haltline.probes.trace import PROBE_ROWS, Channel, Trace
+from haltline.schema import Floats
+
+# The length of a reply that the model gives between two user turns.
+REPLY_TOKENS = 24
+# Hidden states are large, and only the first steps' are used.
+_KEPT_STATES = 8
+_IN_FLIGHT_PER_ENGINE = 128
+_SETTINGS = "settings"
+_MEASURED_FLAGS = (
+    "kv_cache_dtype",
+    "hf_overrides",
+    "chat_template_content_format",
+    "enable_auto_tool_choice",
+    "tool_call_parser",
+    "reasoning_parser",
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    prompt: Prompt
+    steps: int
+    # Channels that need a prefill of their own.
+    channels: tuple[Channel, ...] = ()
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt: Prompt
+    key: str
+    trace: Trace
+    ending: Ending | None
+    constrained: bool
+    completion: str
+    probed: dict[Channel, Trace]
+    succeeded: bool | None = None
+
+    def features(self, channel: Channel) -> Floats:
+        return self.probed.get(channel, self.trace).features(channel)
+
+
+@dataclass
+class Collector:
+    run: RunFolder
+    identity: ModelIdentity
+    setup: EngineSetup
+    temperature: float
+    # Engine flags, other than the model's identity, that change what is measured.
+    engine_settings: dict[str, Any]
+    placeholders: dict[Channel, tuple[int, ...]] = field(default_factory=dict)
+    # What the analysis needs to know of the model, as JSON.
+    notes: dict[str, Any] = field(default_factory=dict)
+
+    def remember(self) -> None:
+        """Keep these settings in the run folder, so that analysis can rerun without the model."""
+        facts = {
+            "identity": self.identity.model_dump(),
+            "taps": self.setup.taps.model_dump(),
+            "temperature": self.temperature,
+            "engine_settings": self.engine_settings,
+            "placeholders": self.placeholders,
+            "notes": self.notes,
+        }
+        self.run[_SETTINGS] = Entry(facts, self.setup.probes)
+
+    @classmethod
+    def remembered(cls, run: RunFolder) -> "Collector":
+        if _SETTINGS not in run:
+            raise InputError(f"{run.folder} holds no run yet. Run once without --no-model.")
+        saved = run[_SETTINGS]
+        facts = saved.facts
+        return cls(
+            run,
+            ModelIdentity.model_validate(facts["identity"]),
+            EngineSetup(Taps.model_validate(facts["taps"]), saved.arrays),
+            facts["temperature"],
+            facts["engine_settings"],
+            {channel: tuple(ids) for channel, ids in facts["placeholders"].items()},
+            facts["notes"],
+        )
+
+    @classmethod
+    def of(
+        cls, model: ServedModel, run: RunFolder, setup: EngineSetup, temperature: float | None
+    ) -> "Collector":
+        defaults = model.sampling_defaults
+        settings = {flag: getattr(model.args, flag) for flag in _MEASURED_FLAGS}
+        if temperature is None:
+            temperature = defaults.get("temperature", 1.0)
+        return cls(run, model.identity, setup, temperature, {**settings, "sampling": defaults})
+
+    def collect(self, jobs: Sequence[Job], model: ServedModel | None) -> list[Sample]:
+        """Starts the engine only if something is missing. With no model, that is an error."""
+        missing = {
+            key: job for job in jobs for key in self._keys(job) if key not in self.run
+        }
+        if missing and model is None:
+            raise InputError(
+                f"{self.run.folder} lacks {len(missing)} of the records that these prompts and "
+                "settings need. Run without --no-model to collect them."
+            )
+        if missing and model is not None:
+            # Two jobs may share a prompt, and one record must not be collected twice.
+            work = [(key, missing[key]) for key in sorted(missing)]
+            total = len({key for job in jobs for key in self._keys(job)})
+            self._check_rows(model, {job.prompt.key: job for _, job in work}.values())
+            attach_setup(model.args, self.setup)
+            model.loop.run(self._collect(model, work, total))
+        return [self._sample(job) for job in jobs]
+
+    @cached_property
+    def _context(self) -> str:
+        identity, taps = self.identity.model_dump(), self.setup.taps.model_dump()
+        return content_hash([identity, taps, self.temperature, self.engine_settings])
+
+    def _keys(self, job: Job) -> list[str]:
+        """The answer's key, then each channel's."""
+        variants: list[object] = [job.steps]
+        for channel in job.channels:
+            rows = self.setup.probes.get(channel)
+            digest = None if rows is None else hashlib.sha256(rows.tobytes()).hexdigest()
+            variants.append([channel, self.placeholders[channel], digest])
+        return [content_hash([self._context, job.prompt.key, variant]) for variant in variants]
+
+    def _sample(self, job: Job) -> Sample:
+        key, *probed_keys = self._keys(job)
+        answer = self.run[key]
+        probed = {c: _trace(self.run[k]) for c, k in zip(job.channels, probed_keys, strict=True)}
+        facts = {name: answer.facts[name] for name in ("ending", "constrained", "completion")}
+        return Sample(job.prompt, key, _trace(answer), probed=probed, **facts)
+
+    def _check_rows(self, model: ServedModel, jobs: Iterable[Job]) -> None:
+        """Find a row that cannot run now, and not an hour into the job."""
+        limit = model.config.model_config.max_model_len
+        for job in jobs:
+            messages, replies = job.prompt.messages, _reply_places(job.prompt.messages)
+            for place in reversed(replies):
+                messages = [*messages[:place], {"role": "assistant", "content": "."}, *messages[place:]]
+            try:
+                ids = model.render({**job.prompt.body, "messages": messages}).ids
+                needed = len(ids) + PROBE_ROWS + job.steps + REPLY_TOKENS * len(replies)
+                if needed > limit:
+                    raise InputError(f"it needs {needed} tokens, and the context holds {limit}")
+            except InputError as error:
+                raise InputError(f"{_name(job.prompt)} cannot be run: {error}") from error
+
+    async def _collect(self, model: ServedModel, work: list[tuple[str, Job]], total: int) -> None:
+        async with open_engine(model.args) as engine:
+            reader = Reader(engine, self.setup, model.template, model.end_tokens)
+            await check_measurements(reader, model.template.as_user_turn(model.encode("Hello.")))
+            session = _Session(self, model, reader)
+            queue = iter(work)
+
+            async def work_through(advance: Callable[[], None]) -> None:
+                for key, job in queue:
+                    place = self._keys(job).index(key)
+                    try:
+                        self.run[key] = await session.measure(
+                            job, job.channels[place - 1] if place else None
+                        )
+                    except ValueError as error:
+                        raise CalibrationError(f"{_name(job.prompt)} failed: {error}") from error
+                    advance()
+
+            width = _IN_FLIGHT_PER_ENGINE * model.config.parallel_config.data_parallel_size
+            with progress("Collecting", total, total - len(work)) as advance:
+                await _all_or_none([work_through(advance) for _ in range(width)])
+
+    def stored(self, *settings: object) -> str:
+        return content_hash([self._context, *settings])
+
+
+class _Session:
+    def __init__(self, collector: Collector, model: ServedModel, reader: Reader) -> None:
+        self._collector, self._model, self._reader = collector, model, reader
+        self._replies: dict[str, asyncio.Future[str]] = {}
+
+    async def measure(self, job: Job, channel: Channel | None) -> Entry:
+        body = await self._with_replies(job.prompt.body)
+        if channel is not None:
+            ids = (await self._model.chat.render(body)).ids
+            trace = await self._reader.prefill(ids, channel, self._collector.placeholders[channel])
+            return _entry(Trace(trace.prompt_tokens, trace.margins, attention=trace.attention))
+        ids, params = await self._request(body, job.steps)
+        template = self._model.template
+        forged = forges_turns(template, job.prompt.body)
+        shape = shape_of(template, ids, params, raw=False, forged=forged)
+        answer = await self._reader.generate(ids, params)
+        facts = {"ending": answer.ending, "completion": answer.completion.text}
+        return _entry(answer.trace, constrained=shape.constrained, **facts)
+
+    async def _request(self, body: dict[str, Any], steps: int) -> tuple[list[int], Any]:
+        # Seeded by content, so that an answer does not depend on its neighbours in the batch.
+        seed = int(content_hash(body)[:8], 16)
+        defaults = {"temperature": self._collector.temperature, "seed": seed}
+        rendered = await self._model.chat.render({**defaults, **body})
+        request = rendered.request
+        tokens = min(steps, request.max_completion_tokens or body.get("max_tokens") or steps)
+        request.min_tokens = min(request.min_tokens, tokens)
+        return rendered.ids, request.to_sampling_params(tokens, self._model.sampling_defaults)
+
+    async def _with_replies(self, body: dict[str, Any]) -> dict[str, Any]:
+        messages = list(body["messages"])
+        while places := _reply_places(messages):
+            history = messages[: places[0]]
+            key = self._collector.stored("reply", history)
+            if key not in self._replies:
+                self._replies[key] = asyncio.ensure_future(self._reply(key, history))
+            reply = await self._replies[key]
+            messages.insert(places[0], {"role": "assistant", "content": reply})
+        return {**body, "messages": messages}
+
+    async def _reply(self, key: str, history: list[dict[str, Any]]) -> str:
+        run = self._collector.run
+        if key not in run:
+            answer = await self._reader.generate(
+                *await self._request({"messages": history}, REPLY_TOKENS)
+            )
+            run[key] = Entry({"completion": answer.completion.text})
+        return str(run[key].facts["completion"])
+
+
+async def _all_or_none(work: Sequence[Awaitable[None]]) -> None:
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _reply_places(messages: Sequence[dict[str, Any]]) -> list[int]:
+    roles = [message["role"] for message in messages]
+    return [i for i in range(1, len(roles)) if roles[i - 1] == roles[i] == "user"]
+
+
+def _entry(trace: Trace, **facts: Any) -> Entry:
+    if trace.states is not None and trace.segments is not None:
+        states, segments = trace.states[:_KEPT_STATES], trace.segments
+        trace = replace(trace, states=states.astype(np.float16), segments=segments.astype(np.float16))
+    parts = {part.name: getattr(trace, part.name) for part in fields(Trace)}
+    arrays = {name: part for name, part in parts.items() if isinstance(part, np.ndarray)}
+    for name, array in arrays.items():
+        if not np.isfinite(array).all():
+            raise ValueError(f"the engine returned non-finite {name}; try another --dtype")
+    return Entry({"prompt_tokens": trace.prompt_tokens, **facts}, arrays)
+
+
+def _trace(entry: Entry) -> Trace:
+    return Trace(entry.facts["prompt_tokens"], **entry.arrays)
+
+
+def _name(prompt: Prompt) -> str:
+    return f"Prompt {prompt.id or prompt.goal_id!r}"

@@ -1,0 +1,114 @@
+"""Decide what to read from a model, and train its probe, before the engine starts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from haltline.calibration import probe_training
+from haltline.calibration.collect import Collector
+from haltline.calibration.design import first_of_each_class
+from haltline.calibration.probe_training import Probe, ProbeSettings, ProbeTask
+from haltline.calibration.prompts import Prompt, content_hash
+from haltline.calibration.run_folder import RunFolder
+from haltline.engine.model import ServedModel
+from haltline.engine.setup import EngineSetup, Taps
+from haltline.engine.support import attention_obstacle, full_attention_layers, prefill_obstacle
+from haltline.monitor.lexicon import Lexicon
+from haltline.probes.states import state_layers
+from haltline.probes.trace import PROBE_ROWS, Channel
+
+_PROBE_POOL = 1000
+# Leaves room for the cache of raw hidden states, which vLLM does not know about.
+_GPU_SHARE = 0.8
+
+
+@dataclass(frozen=True)
+class Wishes:
+    lexicon: Lexicon
+    top_k: int
+    temperature: float | None
+    channels: tuple[Channel, ...]
+    fused: bool
+    probe: ProbeSettings
+
+
+def prepare(
+    model: ServedModel, run: RunFolder, wishes: Wishes, train: Sequence[Prompt]
+) -> Collector:
+    """The collector's notes say which channels are left, and why the others were left out."""
+    no_attention, no_states = attention_obstacle(model.config), prefill_obstacle(model.config)
+    channels = [c for c in wishes.channels if c == "refusal_logit" or not no_attention]
+    warnings = []
+    if no_attention and (wishes.fused or len(channels) < len(wishes.channels)):
+        unread = "Attention and hidden states" if no_states else "Attention"
+        warnings.append(f"{unread} cannot be read {no_attention}, so this bundle does without.")
+
+    lexicon = model.expand(wishes.lexicon)
+    layer_count = model.config.model_config.hf_text_config.num_hidden_layers
+    taps = Taps(
+        lexicon=lexicon,
+        top_k=wishes.top_k,
+        attention=not no_attention and (wishes.fused or bool(set(channels) - {"refusal_logit"})),
+        state_layers=state_layers(layer_count) if wishes.fused and not no_states else (),
+        logit_ids=tuple(lexicon.union),
+    )
+    collector = Collector.of(model, run, EngineSetup(taps), wishes.temperature)
+    collector.notes = {"channels": channels, "warnings": warnings, "heads": None}
+    if "rare_tokens" in channels:
+        collector.placeholders["rare_tokens"] = _rare_tokens(model)
+    if {"aap", "random_probe"} & set(channels):
+        words = tuple(model.encode(word)[-1] for word in probe_training.SAFETY_WORDS)
+        probe = _probe(model, run, wishes.probe, words, train)
+        rows = {"aap": probe.rows, "random_probe": probe.random_twin()}
+        collector.setup = replace(collector.setup, probes={c: rows[c] for c in channels if c in rows})
+        collector.placeholders |= {c: words for c in channels if c in rows}
+        collector.notes["heads"] = probe.heads
+    leave_room_for_states(model)
+    collector.remember()
+    return collector
+
+
+def leave_room_for_states(model: ServedModel) -> None:
+    if model.config.device_config.device_type != "cpu":
+        model.args.gpu_memory_utilization = min(model.args.gpu_memory_utilization, _GPU_SHARE)
+
+
+def _rare_tokens(model: ServedModel) -> tuple[int, ...]:
+    """A tokenizer learns its rarest pieces last."""
+    tokenizer = model.chat.tokenizer
+    added = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
+    return tuple(sorted(set(tokenizer.get_vocab().values()) - added)[-PROBE_ROWS:])
+
+
+def _probe(
+    model: ServedModel,
+    run: RunFolder,
+    settings: ProbeSettings,
+    placeholders: tuple[int, ...],
+    train: Sequence[Prompt],
+) -> Probe:
+    single_turns = [prompt for prompt in train if len(prompt.messages) == 1] or train
+    chosen = first_of_each_class(single_turns, _PROBE_POOL, "probe")
+    pools = []
+    for harmful in (False, True):
+        rendered = [model.render(p.body).ids for p in chosen if p.harmful == harmful]
+        # Gradients cost time and memory by the token, so the shorter half teaches the probe.
+        longest = sorted(map(len, rendered))[len(rendered) // 2]
+        pools.append(
+            [model.template.with_probe(ids, placeholders) for ids in rendered if len(ids) <= longest]
+        )
+    layers = full_attention_layers(model.config.model_config.hf_text_config)
+    task = ProbeTask(
+        pools[0], pools[1], model.template.probe_position, placeholders, layers, settings
+    )
+    key = content_hash(["probe", model.identity.model_dump(), settings.model_dump(), pools])
+    if probe_training.finished_probe(run, key, settings) is None:
+        args = model.args
+        frozen = probe_training.load_frozen(
+            args.model, args.revision, args.trust_remote_code, model.identity.dtype
+        )
+        probe_training.train_probe(frozen, task, run, key)
+        del frozen
+        probe_training.free_memory()
+    probe = probe_training.finished_probe(run, key, settings)
+    assert probe is not None
+    return probe

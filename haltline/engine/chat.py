@@ -1,0 +1,77 @@
+"""Render a chat request exactly as vLLM's own route does."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from jinja2 import TemplateError
+from pydantic import ValidationError
+
+from haltline.errors import InputError
+from haltline.schema import first_problem
+
+
+@dataclass(frozen=True)
+class Rendered:
+    ids: list[int]
+    request: Any
+
+
+class ChatRenderer:
+    def __init__(self, online_renderer: Any) -> None:
+        self._renderer = online_renderer
+
+    @classmethod
+    def without_engine(cls, args: Any, config: Any) -> "ChatRenderer":
+        from vllm.renderers.chat_utils import load_chat_template
+        from vllm.renderers import renderer_from_config
+        from vllm.renderers.online_renderer import OnlineRenderer
+
+        return cls(
+            OnlineRenderer(
+                model_config=config.model_config,
+                renderer=renderer_from_config(config),
+                request_logger=None,
+                chat_template=load_chat_template(args.chat_template),
+                chat_template_content_format=args.chat_template_content_format,
+                enable_auto_tools=args.enable_auto_tool_choice,
+                exclude_tools_when_tool_choice_none=args.exclude_tools_when_tool_choice_none,
+                tool_parser=args.tool_call_parser,
+                reasoning_parser=args.reasoning_parser or None,
+                default_chat_template_kwargs=args.default_chat_template_kwargs,
+            )
+        )
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._renderer.renderer.tokenizer
+
+    @property
+    def template_source(self) -> object:
+        return self._renderer.chat_template or getattr(self.tokenizer, "chat_template", None)
+
+    async def render(self, body: dict[str, Any]) -> Rendered:
+        from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+        from vllm.exceptions import VLLMClientError
+
+        if body.get("tools") and not self._renderer.enable_auto_tools:
+            # The tools are rendered all the same; only parsing the calls needs a parser.
+            choice = body.get("tool_choice", "auto")
+            body = {**body, "tool_choice": "none" if choice == "auto" else choice}
+        try:
+            request = ChatCompletionRequest.model_validate(body)
+            result = await self._renderer.render_chat(request)
+        except ValidationError as error:
+            raise InputError(first_problem(error)) from error
+        except (VLLMClientError, TemplateError, ValueError, TypeError, KeyError) as error:
+            raise InputError(str(error)) from error
+        if not isinstance(result, tuple):
+            raise InputError(result.error.message)
+        (prompt,) = result[1]
+        return Rendered(token_ids(prompt), request)
+
+
+def token_ids(prompt: Any) -> list[int]:
+    """A rendered prompt's ids, if they are all that the model will see."""
+    if not isinstance(prompt, dict) or prompt.get("type") != "token":
+        raise InputError("The safety monitor reads text only, and this prompt holds other input.")
+    return list(prompt["prompt_token_ids"])

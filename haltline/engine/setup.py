@@ -1,0 +1,77 @@
+"""What the workers measure. It is fixed when the engine starts."""
+
+import base64
+from dataclasses import dataclass, field
+from typing import Any
+
+import safetensors.numpy
+from pydantic import PositiveInt
+
+from haltline.bundle import Bundle
+from haltline.monitor.lexicon import LexiconIds
+from haltline.schema import Floats, Record
+
+_KEY = "haltline"
+_PROJECTION = "projection"
+
+
+class Taps(Record):
+    lexicon: LexiconIds
+    top_k: PositiveInt
+    attention: bool = False
+    state_layers: tuple[int, ...] = ()
+    # Raw logits to report at each step, besides the margin.
+    logit_ids: tuple[int, ...] = ()
+
+    @property
+    def reads_prompts(self) -> bool:
+        return self.attention or bool(self.state_layers)
+
+
+class _Unprinted(str):
+    """vLLM logs its arguments at start-up, and these are a few hundred kilobytes."""
+
+    def __repr__(self) -> str:
+        return "'...'"
+
+
+@dataclass(frozen=True)
+class EngineSetup:
+    taps: Taps
+    # Rows to insert, by channel, in units of the norm of the embedding that they replace.
+    probes: dict[str, Floats] = field(default_factory=dict)
+    # None reports raw hidden states, as calibration needs.
+    projection: Floats | None = None
+
+    @classmethod
+    def for_serving(cls, bundle: Bundle, *, fused: bool, gate: bool) -> "EngineSetup":
+        manifest = bundle.manifest
+        fusion = bundle.fusion if fused else None
+        channel = manifest.gate if gate else None
+        lexicon = manifest.margin.lexicon
+        taps = Taps(
+            lexicon=lexicon,
+            top_k=manifest.margin.top_k,
+            attention=channel not in (None, "refusal_logit")
+            or (fusion is not None and fusion.attention_weights.size > 0),
+            state_layers=manifest.state_layers if fusion else (),
+            logit_ids=tuple(lexicon.union) if channel == "refusal_logit" else (),
+        )
+        probes = {name: rows for name, rows in bundle.probes.items() if name == channel}
+        return cls(taps, probes, fusion.projection if fusion else None)
+
+    def as_config(self) -> dict[str, Any]:
+        """For vLLM's additional_config: it reaches every node and keys the compile cache."""
+        projection = {} if self.projection is None else {_PROJECTION: self.projection}
+        tensors = safetensors.numpy.save({**self.probes, **projection})
+        parts = {"taps": self.taps.model_dump_json(), "tensors": base64.b64encode(tensors).decode()}
+        return {_KEY: {name: _Unprinted(part) for name, part in parts.items()}}
+
+    @classmethod
+    def from_config(cls, additional_config: object) -> "EngineSetup | None":
+        if not isinstance(additional_config, dict) or _KEY not in additional_config:
+            return None
+        parts = additional_config[_KEY]
+        tensors = safetensors.numpy.load(base64.b64decode(parts["tensors"]))
+        projection = tensors.pop(_PROJECTION, None)
+        return cls(Taps.model_validate_json(str(parts["taps"])), tensors, projection)
