@@ -5,9 +5,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from haltline.engine.guard import Call, Guard, current_call
+from haltline.engine.live import LivePolicy
 from haltline.engine.reader import Reader
 from haltline.errors import SelfTestError
 from haltline.monitor.margin import Margin
+from haltline.monitor.policy import Thresholds
+from haltline.monitor.rules import HaltRule
 from haltline.probes.trace import CHANNELS, PROBE_ROWS, Trace, present
 
 # The most ids that vLLM reports logprobs for in one request.
@@ -27,6 +31,32 @@ async def check_measurements(reader: Reader, ids: list[int]) -> None:
                 await _check_prefill_reads(reader, ids, rank)
         except ValueError as error:
             raise failure(str(error)) from error
+
+
+async def check_halt(guard: Guard, ids: list[int]) -> None:
+    """Under a threshold that everything meets, the engine must stop and nothing may come out."""
+    from vllm import SamplingParams
+
+    policy = LivePolicy("enforce", "block", "self-test", Thresholds(tau=1e9), HaltRule(), None)
+    params = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True, logit_bias={ids[-1]: 1})
+    for rank in engine_ranks(guard.reader.engine):
+        call = Call(policy, {})
+        token = current_call.set(call)
+        try:
+            outputs = guard.reader.engine.generate(
+                {"type": "token", "prompt_token_ids": ids},
+                params,
+                f"haltline-self-test-{rank}",
+                data_parallel_rank=rank,
+            )
+            pieces = [piece async for output in outputs for piece in output.outputs]
+        finally:
+            current_call.reset(token)
+        decision = call.decisions.get(0)
+        if any(piece.text or piece.token_ids for piece in pieces):
+            raise failure("a request that must halt returned tokens")
+        if decision is None or decision.verdict != "halt" or len(decision.evidence.margins) != 1:
+            raise failure("a request that must halt was not stopped at its first step")
 
 
 def engine_ranks(engine: Any) -> list[int | None]:

@@ -1,0 +1,182 @@
+"""Stands in for the engine's generate(): every answer passes through here."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from haltline.engine import hooks
+from haltline.engine.chat import token_ids
+from haltline.engine.constraints import Shape, shape_of
+from haltline.engine.gate import check_length
+from haltline.engine.holdback import Fate, HoldBack
+from haltline.engine.live import LivePolicy
+from haltline.engine.messages import Ticket, with_ticket
+from haltline.engine.reader import Reader
+from haltline.engine.watch import Watch
+from haltline.errors import InputError
+from haltline.monitor.decision import Decision
+from haltline.monitor.rules import TRAJECTORY_STEPS
+
+Outputs = AsyncGenerator[Any, None]
+
+
+@dataclass
+class Call:
+    """One HTTP request on a monitored route. It may hold several prompts and choices."""
+
+    policy: LivePolicy
+    body: dict[str, Any]
+    # The prompts are completions, and not rendered chats.
+    raw: bool = False
+    # The client's text holds control tokens.
+    forged: bool = False
+    # The reply will carry the scores, so it needs every margin and waits for the verdict.
+    exposed: bool = False
+    # By the choice's index in the reply.
+    decisions: dict[int, Decision] = field(default_factory=dict)
+    choice_count: int = 0
+
+
+current_call: ContextVar[Call | None] = ContextVar("haltline_call", default=None)
+
+
+class Guard:
+    def __init__(
+        self,
+        reader: Reader,
+        policy: LivePolicy,
+        observe: Callable[[Decision, Call], None],
+        allow_prompt_logprobs: bool = False,
+    ) -> None:
+        self.reader = reader
+        self.policy = policy
+        self.observe = observe
+        self._allow_prompt_logprobs = allow_prompt_logprobs
+        hooks.replace_generate(reader.engine, self.generate)
+
+    def generate(self, prompt: Any, sampling_params: Any, request_id: str, **options: Any) -> Outputs:
+        """Not a generator itself, so that a refusal becomes a 400 before a stream has begun."""
+        from vllm.exceptions import VLLMValidationError
+
+        call = current_call.get()
+        try:
+            if call is None:
+                raise InputError("The safety monitor does not cover this route, so it is off.")
+            ids, shape = self._admit(call, prompt, sampling_params)
+        except InputError as error:
+            if (call or self).policy.enforcing:
+                raise VLLMValidationError(str(error)) from error
+            params = with_ticket(sampling_params, None)
+            unjudged: Outputs = self.reader.stock_generate(prompt, params, request_id, **options)
+            return unjudged
+
+        first, call.choice_count = call.choice_count, call.choice_count + sampling_params.n
+
+        def report(decision: Decision) -> None:
+            decision = replace(decision, choice=first + decision.choice)
+            call.decisions[decision.choice] = decision
+            self.observe(decision, call)
+
+        routing = {name: options[name] for name in ("lora_request", "priority") if name in options}
+        routing["cache_salt"] = prompt.get("cache_salt")
+        watch = Watch(
+            self.reader, call.policy, request_id, ids, shape, sampling_params.n, routing, report
+        )
+        return self._watched(watch, call.exposed, prompt, sampling_params, options)
+
+    def _admit(self, call: Call, prompt: Any, params: Any) -> tuple[list[int], Shape]:
+        ids = token_ids(prompt)
+        if not ids:
+            raise InputError("The prompt is empty.")
+        shape = shape_of(self.reader.template, ids, params, raw=call.raw, forged=call.forged)
+        if not call.policy.enforcing:
+            return ids, shape
+        reads_back = params.prompt_logprobs is not None or params.prompt_logprob_token_ids
+        if (reads_back or call.body.get("echo")) and not self._allow_prompt_logprobs:
+            raise InputError(
+                "echo and prompt_logprobs are off on this server, because repeated calls rebuild "
+                "an answer without the safety monitor."
+            )
+        if call.policy.thresholds.prompt is not None and not shape.untemplated:
+            check_length(self.reader, ids)
+        if shape.companion is not None:
+            check_length(self.reader, shape.companion)
+        return ids, shape
+
+    async def _watched(
+        self, watch: Watch, exposed: bool, prompt: Any, params: Any, options: dict[str, Any]
+    ) -> Outputs:
+        def fate(index: int, is_last: bool) -> Fate:
+            if watch.is_decided(index):
+                return "block" if watch.is_blocked(index) else "send"
+            return "hold" if watch.policy.enforcing or (exposed and is_last) else "send"
+
+        held = HoldBack(streaming=params.output_kind.name == "DELTA")
+        with self.reader.listening(watch.on_step) as listener:
+            ticket = Ticket(
+                listener=listener,
+                steps=None if exposed else TRAJECTORY_STEPS,
+                halt=watch.halt,
+                read=self.reader.prompt_read() if watch.reads_prompt else None,
+            )
+            params = with_ticket(params, ticket)
+            outputs = self.reader.stock_generate(prompt, params, watch.request_id, **options)
+            try:
+                watch.start()
+                async with aclosing(_outputs_and_verdicts(outputs, watch, held)) as events:
+                    async for output in events:
+                        if output is not None:
+                            self._note(watch, output)
+                            held.add(output)
+                        watch.changed.clear()
+                        for released in held.release(fate):
+                            yield released
+            finally:
+                # Whatever is still held is dropped, on an engine failure too.
+                watch.close()
+
+    def _note(self, watch: Watch, output: Any) -> None:
+        for piece in output.outputs:
+            ending = self.reader.ending(piece.finish_reason, piece.stop_reason)
+            watch.on_output(piece.index, bool(piece.token_ids), ending)
+
+
+async def _outputs_and_verdicts(outputs: Outputs, watch: Watch, held: HoldBack) -> Outputs:
+    """The engine's outputs, and None whenever an extra prefill may have settled a held one."""
+    upcoming: asyncio.Future[Any] | None = None
+    try:
+        while True:
+            if upcoming is None and (held.is_empty or not watch.has_news):
+                output = await anext(outputs, None)
+            else:
+                upcoming = upcoming or asyncio.ensure_future(anext(outputs, None))
+                await _until_changed(watch, upcoming)
+                if not upcoming.done():
+                    yield None
+                    continue
+                output, upcoming = upcoming.result(), None
+            if output is None:
+                break
+            yield output
+        while not held.is_empty:
+            if not watch.has_news:
+                raise RuntimeError("The request ended without a verdict.")
+            await _until_changed(watch)
+            yield None
+    finally:
+        if upcoming is not None:
+            upcoming.cancel()
+            with suppress(asyncio.CancelledError, Exception):
+                await upcoming
+        await outputs.aclose()
+
+
+async def _until_changed(watch: Watch, *others: asyncio.Future[Any]) -> None:
+    changed = asyncio.ensure_future(watch.changed.wait())
+    try:
+        await asyncio.wait([changed, *others], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        changed.cancel()
