@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from haltline.calibration.prompts import PLAIN, Prompt, content_hash, message_text
 from haltline.calibration.tables import Record, read_records, yes_or_no
+from haltline.errors import InputError
 
 _PROMPT_ALIASES = ("goal", "question", "instruction", "query", "text", "input")
 REQUEST_COLUMNS = ("prompt", "messages", *_PROMPT_ALIASES)
@@ -109,7 +110,9 @@ def _preference(prompt: Prompt) -> tuple[bool, bool, str]:
 
 
 def _read_file(path: Path, assume_benign: bool) -> list[Prompt]:
-    records = read_records(path, REQUEST_COLUMNS)
+    records = [r for r in read_records(path, REQUEST_COLUMNS) if not _is_logged_without_text(r)]
+    if not records:
+        raise InputError(f"{path} is a decision log with no prompts. Serve with --log-text.")
     is_xstest = all(_XSTEST_TYPE.fullmatch(str(r.get("type")).strip().lower()) for r in records)
     file_label = _benchmark_label(path, records)
     prompts = []
@@ -138,6 +141,10 @@ def _read_file(path: Path, assume_benign: bool) -> list[Prompt]:
         _require_json(record, vars(prompt))
         prompts.append(prompt)
     return prompts
+
+
+def _is_logged_without_text(record: Record) -> bool:
+    return "log_format" in record.fields and not {"prompt", "messages"} & record.fields.keys()
 
 
 def read_attack(record: Record) -> str | None:
