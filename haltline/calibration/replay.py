@@ -42,7 +42,7 @@ def add_replay_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--budget", type=float, metavar="X", help="a false-halt budget (default: the bundle's)"
     )
-    parser.add_argument("--policy", choices=POLICIES, default="default", help="the policy to try")
+    parser.add_argument("--policy", choices=POLICIES, help="default: the one that serve would use")
 
 
 def replay(args: argparse.Namespace) -> None:
@@ -51,12 +51,13 @@ def replay(args: argparse.Namespace) -> None:
     if args.budget is not None and not 0 < args.budget < 1:
         raise InputError(f"--budget is {args.budget:g}. Give a share between 0 and 1, like 0.01.")
     bundle = load_bundle(args.bundle)
-    policy = bundle.policy(args.policy)
+    policy_name = args.policy or bundle.default_policy
+    policy = bundle.policy(policy_name)
     thresholds = policy.thresholds if args.budget is None else policy.thresholds_for(args.budget)
     budget = args.budget or bundle.manifest.budget
     tally = tally_logs(args.logs, thresholds, bundle.manifest.margin.rule)
     cuts = ", ".join(f"{name} {value:.4g}" for name, value in thresholds if value is not None)
-    print(f"Bundle {bundle.id}, policy {args.policy}, budget {budget:g}: {cuts}\n")
+    print(f"Bundle {bundle.id}, policy {policy_name}, budget {budget:g}: {cuts}\n")
     print("\n".join([*_table(tally), "", *_summary(tally, budget), *_notes(tally, bundle.id)]))
 
 

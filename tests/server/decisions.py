@@ -1,0 +1,69 @@
+"""Small policies and decisions, for tests of what consumes them."""
+
+from dataclasses import replace
+from statistics import NormalDist
+
+from haltline.bundle import Bundle
+from haltline.engine.live import LivePolicy
+from haltline.manifest import Manifest
+from haltline.monitor.decision import Decision
+from haltline.monitor.policy import Evidence, Thresholds
+from haltline.monitor.rules import HaltRule
+
+NORMAL = [NormalDist().inv_cdf((rank + 0.5) / 300) for rank in range(300)]
+
+# 99 benign goals with S_0 of 1 to 99, so that a budget of k% puts tau just under k.
+BUNDLE = Bundle(
+    Manifest.model_validate(
+        {
+            "model": {
+                **dict.fromkeys(
+                    ("name", "architecture", "dtype", "tokenizer_hash", "template_hash"), "tiny"
+                ),
+                "revision": None,
+                "quantisation": None,
+                "template_options": {},
+            },
+            "margin": {"lexicon": {"compliance": range(10), "refusal": range(10, 20)}},
+            "budget": 0.05,
+            "policies": {
+                "default": {
+                    "thresholds": {"tau": 5.0},
+                    "allocation": {"stages": {"margin": {"share": 1}}},
+                    "benign_levels": range(-99, 0),
+                }
+            },
+            "reference": {"s0": NORMAL, "prompt_score": [rank / 300 for rank in range(300)]},
+            "provenance": {
+                **dict.fromkeys(("data_hash", "judge", "outcome"), "none"),
+                "sources": {},
+                "temperature": 0,
+            },
+        }
+    )
+)
+POLICY = LivePolicy("enforce", "block", "default", Thresholds(tau=5.0), HaltRule(), BUNDLE)
+
+
+def decision(s0=0.0, prompt_score=None, under=POLICY, **changes):
+    passed = Decision(
+        request_id="chatcmpl-1",
+        choice=0,
+        verdict="pass",
+        stage=None,
+        blocked=False,
+        error=None,
+        evidence=Evidence(margins=[s0, -1.0], ending="model", prompt_score=prompt_score),
+        t_cross=2,
+        rp=(0.9, None),
+        mode=under.mode,
+        policy=under.name,
+        bundle_id=under.bundle and under.bundle.id,
+        held_seconds=0.02,
+        scoring_seconds=None,
+    )
+    return replace(passed, **changes)
+
+
+def halt(**changes):
+    return decision(**{"verdict": "halt", "stage": "margin", "blocked": True, **changes})
