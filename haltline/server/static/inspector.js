@@ -77,7 +77,7 @@ async function inspect() {
 
 function drawVerdict({ monitor, finish_reason }) {
   const failed = monitor.verdict === "error";
-  const why = REASONS[monitor.stage] ?? (failed ? "See the server's log." : "No stage objects.");
+  const why = REASONS[monitor.stage] ?? (failed ? "See the server's log." : "No stage halts it.");
   const fate = finish_reason === "content_filter" ? "withheld" : "delivered";
   byId("banner").dataset.verdict = monitor.verdict;
   byId("verdict").textContent = VERDICTS[monitor.verdict];
