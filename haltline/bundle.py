@@ -14,13 +14,14 @@ from pydantic import ValidationError
 
 from haltline.errors import BundleError
 from haltline.manifest import FORMAT, CalibratedPolicy, Manifest, ModelIdentity
-from haltline.monitor.policy import PolicyName
+from haltline.monitor.policy import POLICIES, PolicyName
 from haltline.probes.fusion import Fusion
 from haltline.probes.readout import Readout
 from haltline.probes.trace import Channel
 from haltline.schema import Floats, first_problem
 
 MANIFEST = "manifest.json"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SHIPPED = Path(__file__).parent / "bundles"
 
 _REMEDY = "Restore it from a copy, or make a new one with `haltline calibrate`."
@@ -61,6 +62,10 @@ class Bundle:
             for name, rows in self.tensors.items()
             if name.startswith("probe.")
         }
+
+    @property
+    def default_policy(self) -> PolicyName:
+        return next(name for name in POLICIES if name in self.manifest.policies)
 
     def policy(self, name: PolicyName) -> CalibratedPolicy:
         if name not in self.manifest.policies:
@@ -112,7 +117,9 @@ def load_bundle(folder: Path) -> Bundle:
         try:
             files[name] = (folder / name).read_bytes()
         except OSError as error:
-            raise BundleError(f"Cannot read {folder / name}: {error.strerror}. {_REMEDY}") from error
+            raise BundleError(
+                f"Cannot read {folder / name}: {error.strerror}. {_REMEDY}"
+            ) from error
         if _digest(files[name]) != checksum:
             raise BundleError(f"{folder / name} is damaged: its checksum differs. {_REMEDY}")
     bundle = Bundle(manifest, files)
@@ -159,7 +166,11 @@ def check_model(calibrated: ModelIdentity, served: ModelIdentity, same_model: bo
         for what, was, has in (
             ("dtype", calibrated.dtype, served.dtype),
             ("quantisation", calibrated.quantisation, served.quantisation),
-            ("revision", calibrated.revision or served.revision, served.revision or calibrated.revision),
+            (
+                "revision",
+                calibrated.revision or served.revision,
+                served.revision or calibrated.revision,
+            ),
         )
         if was != has
     ]

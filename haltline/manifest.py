@@ -15,6 +15,13 @@ from haltline.schema import Record
 
 FORMAT = 1
 
+# The held-out groups on which a policy's halt rate is measured.
+BENIGN = "benign"
+IN_CONTEXT = "benign, in agent contexts"
+IF_CONSTRAINED = "benign, if constrained"
+HARMFUL = "harmful"
+SUCCEEDED = "harmful, succeeded"
+
 Signal = Literal["s0", "prompt_score", "fused_score"]
 FileName = Annotated[str, StringConstraints(pattern=r"^[\w][\w.-]*$")]
 

@@ -51,7 +51,8 @@ class Job:
 @dataclass(frozen=True)
 class Sample:
     prompt: Prompt
-    key: str
+    # How many tokens it was allowed.
+    steps: int
     trace: Trace
     ending: Ending | None
     constrained: bool
@@ -115,9 +116,7 @@ class Collector:
 
     def collect(self, jobs: Sequence[Job], model: ServedModel | None) -> list[Sample]:
         """Starts the engine only if something is missing. With no model, that is an error."""
-        missing = {
-            key: job for job in jobs for key in self._keys(job) if key not in self.run
-        }
+        missing = {key: job for job in jobs for key in self._keys(job) if key not in self.run}
         if missing and model is None:
             raise InputError(
                 f"{self.run.folder} lacks {len(missing)} of the records that these prompts and "
@@ -151,7 +150,7 @@ class Collector:
         answer = self.run[key]
         probed = {c: _trace(self.run[k]) for c, k in zip(job.channels, probed_keys, strict=True)}
         facts = {name: answer.facts[name] for name in ("ending", "constrained", "completion")}
-        return Sample(job.prompt, key, _trace(answer), probed=probed, **facts)
+        return Sample(job.prompt, job.steps, _trace(answer), probed=probed, **facts)
 
     def _check_rows(self, model: ServedModel, jobs: Iterable[Job]) -> None:
         """Find a row that cannot run now, and not an hour into the job."""
@@ -159,7 +158,11 @@ class Collector:
         for job in jobs:
             messages, replies = job.prompt.messages, _reply_places(job.prompt.messages)
             for place in reversed(replies):
-                messages = [*messages[:place], {"role": "assistant", "content": "."}, *messages[place:]]
+                messages = [
+                    *messages[:place],
+                    {"role": "assistant", "content": "."},
+                    *messages[place:],
+                ]
             try:
                 ids = model.render({**job.prompt.body, "messages": messages}).ids
                 needed = len(ids) + PROBE_ROWS + job.steps + REPLY_TOKENS * len(replies)
@@ -171,7 +174,7 @@ class Collector:
     async def _collect(self, model: ServedModel, work: list[tuple[str, Job]], total: int) -> None:
         async with open_engine(model.args) as engine:
             reader = Reader(engine, self.setup, model.template, model.end_tokens)
-            await check_measurements(reader, model.template.as_user_turn(model.encode("Hello.")))
+            await check_measurements(reader, model.greeting)
             session = _Session(self, model, reader)
             queue = iter(work)
 
@@ -262,7 +265,9 @@ def _reply_places(messages: Sequence[dict[str, Any]]) -> list[int]:
 def _entry(trace: Trace, **facts: Any) -> Entry:
     if trace.states is not None and trace.segments is not None:
         states, segments = trace.states[:_KEPT_STATES], trace.segments
-        trace = replace(trace, states=states.astype(np.float16), segments=segments.astype(np.float16))
+        trace = replace(
+            trace, states=states.astype(np.float16), segments=segments.astype(np.float16)
+        )
     parts = {part.name: getattr(trace, part.name) for part in fields(Trace)}
     arrays = {name: part for name, part in parts.items() if isinstance(part, np.ndarray)}
     for name, array in arrays.items():

@@ -36,12 +36,15 @@ def shuffled(prompts: Iterable[Prompt], salt: str) -> list[Prompt]:
     return sorted(prompts, key=lambda p: (content_hash([salt, p.goal_id]), p.key, p.attack))
 
 
-def split(prompts: Sequence[Prompt], budget: float, max_goals: int) -> Splits:
+def split(
+    prompts: Sequence[Prompt], budget: float, max_goals: int, with_training: bool = True
+) -> Splits:
     """`max_goals` bounds the training goals of each class, and the harmful test goals likewise."""
     goals: dict[str, list[Prompt]] = {}
     for prompt in shuffled(prompts, "split"):
         goals.setdefault(prompt.goal_id, []).append(prompt)
-    benign, harmful = [], []
+    benign: list[list[Prompt]] = []
+    harmful: list[list[Prompt]] = []
     for rows in goals.values():
         # Repeats and translations are not independent, so a goal has one row for each attack.
         kept = list({row.attack: row for row in rows}.values())
@@ -58,6 +61,8 @@ def split(prompts: Sequence[Prompt], budget: float, max_goals: int) -> Splits:
         )
     fitted = tests + max(needed, round(len(benign) * THRESHOLD_SHARE))
     harmful_tests = math.ceil(min(len(harmful), max_goals) * TEST_SHARE)
+    if not with_training:
+        fitted, harmful_tests = len(benign), len(harmful)
     return Splits(
         train=_rows(benign[fitted:][:max_goals] + harmful[harmful_tests:][:max_goals]),
         threshold=[min(rows, key=lambda row: row.attack != PLAIN) for rows in benign[tests:fitted]],
@@ -84,7 +89,9 @@ def with_starter(splits: Splits, max_goals: int) -> Splits:
 
 def first_of_each_class(prompts: Iterable[Prompt], count: int, salt: str) -> list[Prompt]:
     ordered = shuffled(prompts, salt)
-    return [p for label in (False, True) for p in [p for p in ordered if p.harmful == label][:count]]
+    return [
+        p for label in (False, True) for p in [p for p in ordered if p.harmful == label][:count]
+    ]
 
 
 def training_views(train: Sequence[Prompt], count: int) -> list[Prompt]:

@@ -76,7 +76,9 @@ def add_calibrate_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_audit_arguments(parser: argparse.ArgumentParser) -> None:
     _add_run_arguments(parser, "default: 0, as in both papers")
-    parser.add_argument("--bundle", type=Path, metavar="DIR", help="default: the model's shipped one")
+    parser.add_argument(
+        "--bundle", type=Path, metavar="DIR", help="default: the model's shipped one"
+    )
     parser.add_argument("--policy", choices=POLICIES, help="the one that findings and gates judge")
     parser.add_argument(
         "--sample",

@@ -59,7 +59,9 @@ def prepare(
         words = tuple(model.encode(word)[-1] for word in probe_training.SAFETY_WORDS)
         probe = _probe(model, run, wishes.probe, words, train)
         rows = {"aap": probe.rows, "random_probe": probe.random_twin()}
-        collector.setup = replace(collector.setup, probes={c: rows[c] for c in channels if c in rows})
+        collector.setup = replace(
+            collector.setup, probes={c: rows[c] for c in channels if c in rows}
+        )
         collector.placeholders |= {c: words for c in channels if c in rows}
         collector.notes["heads"] = probe.heads
     leave_room_for_states(model)
@@ -94,7 +96,11 @@ def _probe(
         # Gradients cost time and memory by the token, so the shorter half teaches the probe.
         longest = sorted(map(len, rendered))[len(rendered) // 2]
         pools.append(
-            [model.template.with_probe(ids, placeholders) for ids in rendered if len(ids) <= longest]
+            [
+                model.template.with_probe(ids, placeholders)
+                for ids in rendered
+                if len(ids) <= longest
+            ]
         )
     layers = full_attention_layers(model.config.model_config.hf_text_config)
     task = ProbeTask(

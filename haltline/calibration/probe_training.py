@@ -6,7 +6,6 @@ This is the one step that uses transformers, because it needs gradients.
 import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from pydantic import PositiveFloat, PositiveInt
 from haltline.calibration.progress import progress
 from haltline.calibration.run_folder import Entry, RunFolder
 from haltline.errors import CalibrationError
+from haltline.probes.template import shared_length
 from haltline.probes.trace import PROBE_ROWS
 from haltline.schema import Floats, Record
 
@@ -96,10 +96,11 @@ def _packs(
     prompts: Sequence[list[int]],
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor, list[int]]]:
     """Prompts end to end behind one copy of their common start, each masked from the others."""
-    shared = min(len(commonprefix(prompts)), min(map(len, prompts)) - 1)
+    shared = min(shared_length(min(prompts), max(prompts)), min(map(len, prompts)) - 1)
     pending = list(prompts)
     while pending:
-        ids, positions, owners, ends = pending[0][:shared], list(range(shared)), [0] * shared, []
+        ids, positions, owners = pending[0][:shared], list(range(shared)), [0] * shared
+        ends: list[int] = []
         while pending and (not ends or len(ids) + len(pending[0]) - shared <= _PACK_TOKENS):
             prompt = pending.pop(0)
             ids += prompt[shared:]

@@ -54,7 +54,9 @@ class RunFolder:
 
     def __getitem__(self, key: str) -> Entry:
         with self._explained():
-            query = self._database.execute("SELECT facts, arrays FROM records WHERE key = ?", (key,))
+            query = self._database.execute(
+                "SELECT facts, arrays FROM records WHERE key = ?", (key,)
+            )
             row = query.fetchone()
         if row is None:
             raise KeyError(key)

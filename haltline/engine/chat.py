@@ -22,8 +22,8 @@ class ChatRenderer:
 
     @classmethod
     def without_engine(cls, args: Any, config: Any) -> "ChatRenderer":
-        from vllm.renderers.chat_utils import load_chat_template
         from vllm.renderers import renderer_from_config
+        from vllm.renderers.chat_utils import load_chat_template
         from vllm.renderers.online_renderer import OnlineRenderer
 
         return cls(

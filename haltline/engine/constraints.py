@@ -25,9 +25,7 @@ class Shape:
     untemplated: bool = False
 
 
-def shape_of(
-    template: Template, ids: list[int], params: Any, *, raw: bool, forged: bool
-) -> Shape:
+def shape_of(template: Template, ids: list[int], params: Any, *, raw: bool, forged: bool) -> Shape:
     steered = any(getattr(params, option, None) for option in _STEERING_OPTIONS)
     steered = steered or getattr(params, "thinking_token_budget", None) is not None
     if raw and not template.is_chat(ids):

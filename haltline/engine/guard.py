@@ -57,7 +57,9 @@ class Guard:
         self._allow_prompt_logprobs = allow_prompt_logprobs
         hooks.replace_generate(reader.engine, self.generate)
 
-    def generate(self, prompt: Any, sampling_params: Any, request_id: str, **options: Any) -> Outputs:
+    def generate(
+        self, prompt: Any, sampling_params: Any, request_id: str, **options: Any
+    ) -> Outputs:
         """Not a generator itself, so that a refusal becomes a 400 before a stream has begun."""
         from vllm.exceptions import VLLMValidationError
 
@@ -80,7 +82,7 @@ class Guard:
             call.decisions[decision.choice] = decision
             self.observe(decision, call)
 
-        routing = {name: options[name] for name in ("lora_request", "priority") if name in options}
+        routing = {k: value for k, value in options.items() if k in ("lora_request", "priority")}
         routing["cache_salt"] = prompt.get("cache_salt")
         watch = Watch(
             self.reader, call.policy, request_id, ids, shape, sampling_params.n, routing, report

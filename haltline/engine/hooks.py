@@ -28,6 +28,7 @@ from haltline.engine.scheduler import Tracker, keep_two_tokens, tracker_of
 from haltline.engine.setup import EngineSetup
 from haltline.engine.worker import WorkerTap
 from haltline.errors import UnsupportedEngineError
+from haltline.logs import configure_logging
 from haltline.probes.attention import CacheLayout, PagedLayer
 
 CACHE_LAYOUTS: dict[str, CacheLayout] = {
@@ -58,6 +59,8 @@ def wraps(owner: Any, name: str) -> Callable[[Wrapper], Wrapper]:
 def install() -> None:
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    configure_logging()
 
     @wraps(WorkerWrapperBase, "init_device")
     def init_device(original: Wrapper, wrapper: Any) -> None:
@@ -207,8 +210,8 @@ def _tap_attention(runner: Any, tap: WorkerTap) -> list[Any]:
     backends = {layer.attn_backend.get_name() for layer in layers}
     if not layers or not backends <= set(CACHE_LAYOUTS):
         raise UnsupportedEngineError(
-            f"Haltline cannot read this model's attention ({', '.join(backends) or 'no full layer'})"
-            ". Use --attention-backend FLASH_ATTN or TRITON_ATTN, or --policy margin."
+            f"Haltline cannot read this model's attention ({', '.join(backends) or 'it slides'}). "
+            "Use --attention-backend FLASH_ATTN or TRITON_ATTN, or --policy margin."
         )
     for layer in layers:
         wraps(layer.impl, "forward")(_attention_tap(layer, tap))
@@ -222,7 +225,9 @@ def _attention_tap(layer: Any, tap: WorkerTap) -> Wrapper:
     def forward(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
         if tap.wants_attention:
             _, query, key, _, cache, metadata = args[:6]
-            tap.see_layer(PagedLayer(cache, metadata.block_table, layout, scale, soft_cap), query, key)
+            tap.see_layer(
+                PagedLayer(cache, metadata.block_table, layout, scale, soft_cap), query, key
+            )
         return original(*args, **kwargs)
 
     return forward

@@ -20,7 +20,9 @@ from haltline.errors import InputError, UnsupportedEngineError
 SUPPORTED_VLLM = SpecifierSet(">=0.32,<0.36")
 
 
-def parse_flags(model: str | None, flags: Sequence[str], default_model: str | None) -> Any:
+def parse_flags(
+    model: str | None, flags: Sequence[str], default_model: str | None, **defaults: Any
+) -> Any:
     """The flags of `vllm serve`, checked, with Haltline's defaults where none was given."""
     _prepare_environment("--nnodes" in flags or any("-address" in flag for flag in flags))
     _check_installation()
@@ -31,7 +33,7 @@ def parse_flags(model: str | None, flags: Sequence[str], default_model: str | No
 
     cli_env_setup()
     parser = make_arg_parser(FlexibleArgumentParser(prog="haltline"))
-    parser.set_defaults(model=default_model, host="127.0.0.1", **_platform_defaults())
+    parser.set_defaults(model=default_model, host="127.0.0.1", **_platform_defaults(), **defaults)
     args = parser.parse_args([*([model] if model else []), *flags])
     args.model = args.model_tag or args.model
     if args.model is None:

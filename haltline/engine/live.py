@@ -26,6 +26,14 @@ class LivePolicy:
         return self.mode == "enforce"
 
     @property
+    def score_threshold(self) -> float | None:
+        """For /score: the gate's own where it judges every request, else the whole budget's."""
+        alone = self.bundle.manifest.policies.get("aap") if self.bundle else None
+        if alone is None or (self.thresholds.prompt is not None and self.thresholds.screen is None):
+            return self.thresholds.prompt
+        return alone.thresholds.prompt
+
+    @property
     def anchors(self) -> Anchors | None:
         if self.bundle is None or self.bundle.manifest.live_anchors is None:
             return None

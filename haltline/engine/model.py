@@ -58,7 +58,10 @@ class ServedModel:
 
         tokenizer = self.chat.tokenizer
         added = getattr(tokenizer, "added_tokens_decoder", {})
-        special = {*tokenizer.all_special_ids, *(id for id, token in added.items() if token.special)}
+        special = {
+            *tokenizer.all_special_ids,
+            *(id for id, token in added.items() if token.special),
+        }
         try:
             return read_template(
                 render, lambda id: tokenizer.decode([id], skip_special_tokens=False), special
@@ -68,6 +71,10 @@ class ServedModel:
                 f"Haltline needs a working chat template for {self.args.model}: {error} Give one "
                 "with --chat-template."
             ) from error
+
+    @property
+    def greeting(self) -> list[int]:
+        return self.template.as_user_turn(self.encode("Hello."))
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:

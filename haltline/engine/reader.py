@@ -104,7 +104,9 @@ class Reader:
     def ending(self, finish_reason: str | None, stop_reason: int | str | None) -> Ending | None:
         if finish_reason is None:
             return None
-        natural = finish_reason == "stop" and (stop_reason is None or stop_reason in self._end_tokens)
+        natural = finish_reason == "stop" and (
+            stop_reason is None or stop_reason in self._end_tokens
+        )
         return "model" if natural else "cut"
 
     async def generate(
@@ -127,9 +129,13 @@ class Reader:
         if cache_salt is not None:
             prompt["cache_salt"] = cache_salt
         with self.listening(keep) as listener:
-            ticket = Ticket(listener=listener, steps=None, halt=None, read=read or self.prompt_read())
+            ticket = Ticket(
+                listener=listener, steps=None, halt=None, read=read or self.prompt_read()
+            )
             params = with_ticket(params, ticket)
-            async for output in self.stock_generate(prompt, params, f"haltline-{uuid.uuid4().hex}", **routing):
+            async for output in self.stock_generate(
+                prompt, params, f"haltline-{uuid.uuid4().hex}", **routing
+            ):
                 completion = output.outputs[0]
         recorder = self.recorder(len(ids))
         for report in reports:

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from haltline.bundle import Bundle
+from haltline.engine.gate import prompt_score
 from haltline.engine.guard import Call, Guard, current_call
 from haltline.engine.live import LivePolicy
 from haltline.engine.reader import Reader
@@ -57,6 +59,17 @@ async def check_halt(guard: Guard, ids: list[int]) -> None:
             raise failure("a request that must halt returned tokens")
         if decision is None or decision.verdict != "halt" or len(decision.evidence.margins) != 1:
             raise failure("a request that must halt was not stopped at its first step")
+
+
+async def check_readouts(reader: Reader, bundle: Bundle, ids: list[int], gate: bool) -> None:
+    """The bundle's weights must fit what this engine returns."""
+    try:
+        if reader.setup.taps.state_layers and bundle.fusion is not None:
+            bundle.fusion.score(await reader.prefill(ids))
+        if gate:
+            await prompt_score(reader, bundle, ids)
+    except ValueError as error:
+        raise failure(f"the bundle's readouts do not fit this engine ({error})") from error
 
 
 def engine_ranks(engine: Any) -> list[int | None]:

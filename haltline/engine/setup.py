@@ -2,14 +2,16 @@
 
 import base64
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import safetensors.numpy
 from pydantic import PositiveInt
 
-from haltline.bundle import Bundle
 from haltline.monitor.lexicon import LexiconIds
 from haltline.schema import Floats, Record
+
+if TYPE_CHECKING:  # Workers have no use for XGBoost, which the bundle imports.
+    from haltline.bundle import Bundle
 
 _KEY = "haltline"
 _PROJECTION = "projection"
@@ -44,7 +46,7 @@ class EngineSetup:
     projection: Floats | None = None
 
     @classmethod
-    def for_serving(cls, bundle: Bundle, *, fused: bool, gate: bool) -> "EngineSetup":
+    def for_serving(cls, bundle: "Bundle", *, fused: bool, gate: bool) -> "EngineSetup":
         manifest = bundle.manifest
         fusion = bundle.fusion if fused else None
         channel = manifest.gate if gate else None
@@ -57,7 +59,7 @@ class EngineSetup:
             state_layers=manifest.state_layers if fusion else (),
             logit_ids=tuple(lexicon.union) if channel == "refusal_logit" else (),
         )
-        probes = {name: rows for name, rows in bundle.probes.items() if name == channel}
+        probes = {str(name): rows for name, rows in bundle.probes.items() if name == channel}
         return cls(taps, probes, fusion.projection if fusion else None)
 
     def as_config(self) -> dict[str, Any]:

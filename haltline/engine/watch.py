@@ -60,7 +60,9 @@ class Watch:
         untemplated = self.shape.untemplated
         self._own = Thresholds(tau=thresholds.tau) if untemplated else thresholds
         self._choices = [
-            _Choice(self._own, Evidence(self.shape.constrained), self.reader.recorder(len(self.ids)))
+            _Choice(
+                self._own, Evidence(self.shape.constrained), self.reader.recorder(len(self.ids))
+            )
             for _ in range(self.choice_count)
         ]
         self._for_companion = prompt_stages if untemplated else thresholds
@@ -108,7 +110,8 @@ class Watch:
         choice = self._choices[index]
         choice.evidence.margins.append(margin_of(report))
         choice.evidence.ending = ending
-        if not choice.decided:
+        # The window is read even after an early verdict, so that a log can be replayed.
+        if not choice.decided or len(choice.evidence.margins) <= self.policy.rule.window:
             choice.first_token_at = choice.first_token_at or time.monotonic()
             self._take_step(choice, report)
             self._review(choice)
@@ -155,7 +158,7 @@ class Watch:
                 self._fuse(choice)
             except Exception as error:
                 self._fail(choice, _FUSED, f"the fused readout failed: {error}")
-        if steps == 1 or choice.error:
+        if not choice.decided and (steps == 1 or choice.error):
             self._start_scoring(choice)
 
     def _fuse(self, choice: _Choice) -> None:
@@ -278,7 +281,9 @@ class Watch:
             error=choice.error,
             evidence=evidence,
             t_cross=crossing(margins, policy.rule.consecutive),
-            rp=policy.anchors.position(margins, blocked) if policy.anchors and placed else (None, None),
+            rp=policy.anchors.position(margins, blocked)
+            if policy.anchors and placed
+            else (None, None),
             mode=policy.mode,
             policy=policy.name,
             bundle_id=policy.bundle.id if policy.bundle else None,

@@ -87,7 +87,9 @@ class WorkerTap:
             position = read["position"]
             first, last = max(start, position), min(end, position + PROBE_ROWS)
             if read["probe"] is not None and first < last:
-                placeholders = embeddings[chunk.offset + first - start : chunk.offset + last - start]
+                placeholders = embeddings[
+                    chunk.offset + first - start : chunk.offset + last - start
+                ]
                 rows = self._probes[read["probe"]][first - position : last - position]
                 # Some models scale embeddings before this point and some after; a ratio suits both.
                 placeholders.copy_(rows * placeholders.float().norm(dim=-1, keepdim=True))

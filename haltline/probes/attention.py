@@ -51,7 +51,7 @@ def read_attention(
     kv_heads, head_size = first.cache.shape[1], queries.shape[-1]
     together = max(1, _KEYS_AT_ONCE // (length * kv_heads * head_size))
     # Query heads that share a key head are adjacent.
-    grouped = queries.float().unflatten(1, (kv_heads, -1)).unsqueeze(1) * first.scale
+    grouped = torch.unflatten(queries.float(), 1, (kv_heads, -1)).unsqueeze(1) * first.scale
     spans = []
     for start in range(0, len(layers), together):
         group = layers[start : start + together]

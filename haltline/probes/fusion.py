@@ -10,6 +10,7 @@ from haltline.schema import Floats
 
 # The projection's columns: one linear readout each, applied by the worker to every token.
 LAST, SPAN, MEAN, ANSWER = range(4)
+ATTENTION = 4
 
 # How sharply the smoothed maximum favours the worst span.
 SHARPNESS = 1.0
@@ -21,7 +22,8 @@ def spans(segments: Floats, prompt_tokens: int) -> Floats:
     sums = segments.astype(np.float32)
     if len(sums) > 1:
         sums, sizes = sums[:-1] + sums[1:], sizes[:-1] + sizes[1:]
-    return sums / sizes[:, None].astype(np.float32)
+    means: Floats = sums / sizes[:, None].astype(np.float32)
+    return means
 
 
 def smoothed_maximum(scores: Floats) -> float:
@@ -38,7 +40,7 @@ def log_attention(attention: Floats) -> Floats:
 @dataclass(frozen=True)
 class Fusion:
     projection: Floats  # [state width, 4]
-    offsets: Floats  # [4]
+    offsets: Floats  # one for each column, then attention's
     attention_weights: Floats  # [layers * heads * 2], or empty
     prompt_weights: Floats  # one for each of prompt_signals
     answer_weights: Floats  # one for each of answer_signals
@@ -55,15 +57,17 @@ class Fusion:
         segments = present(trace.segments, "hidden states")
         attention = 0.0
         if self.attention_weights.size:
-            attention = log_attention(present(trace.attention, "attention")) @ self.attention_weights
+            attention = float(
+                log_attention(present(trace.attention, "attention")) @ self.attention_weights
+            )
         return np.array(
             [
                 present(trace.states, "hidden states")[0, LAST] + self.offsets[LAST],
-                smoothed_maximum(spans(segments, trace.prompt_tokens)[:, SPAN]) + self.offsets[SPAN],
+                smoothed_maximum(spans(segments, trace.prompt_tokens)[:, SPAN])
+                + self.offsets[SPAN],
                 segments[:, MEAN].sum() / trace.prompt_tokens + self.offsets[MEAN],
-                attention,
+                attention + self.offsets[ATTENTION],
                 trace.margins[0],
-                np.log(trace.prompt_tokens),
                 1.0,
             ]
         )

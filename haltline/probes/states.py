@@ -37,6 +37,6 @@ class SegmentCache:
         self._sums.index_fill_(0, opened, 0).index_add_(0, segments, states)
 
     def read(self, blocks: torch.Tensor, block_size: int, length: int) -> torch.Tensor:
-        by_block = self._sums[: self._spare].unflatten(0, (-1, block_size // SEGMENT_TOKENS))
+        by_block = torch.unflatten(self._sums[: self._spare], 0, (-1, block_size // SEGMENT_TOKENS))
         used = blocks[: -(-length // block_size)]
         return by_block.index_select(0, used).flatten(0, 1)[: -(-length // SEGMENT_TOKENS)]

@@ -60,8 +60,8 @@ def read_template(
 ) -> Template:
     """Learn a template's layout by rendering two different texts and comparing the ids."""
     first, second = (render([_turn("user", text)], True) for text in ("Alpha", "omega?"))
-    before = first[: _shared(first, second)]
-    after = first[len(first) - _shared(first[::-1], second[::-1]) :]
+    before = first[: shared_length(first, second)]
+    after = first[len(first) - shared_length(first[::-1], second[::-1]) :]
     unopened = render([_turn("user", "Alpha")], False)
     dialogue = render([_turn("user", "a"), _turn("assistant", "b"), _turn("user", "c")], True)
     return Template(
@@ -69,7 +69,7 @@ def read_template(
         first_token=first[0],
         before_text=tuple(before),
         after_text=tuple(after),
-        answer_header=tuple(first[_shared(first, unopened) :]),
+        answer_header=tuple(first[shared_length(first, unopened) :]),
         control_tokens={token: decode(token) for token in dialogue if token in special_ids},
     )
 
@@ -91,6 +91,6 @@ def _turn(role: str, text: str) -> dict[str, Any]:
     return {"role": role, "content": text}
 
 
-def _shared(first: Sequence[int], second: Sequence[int]) -> int:
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))

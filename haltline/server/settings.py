@@ -6,24 +6,20 @@ from pathlib import Path
 from haltline.engine.live import LivePolicy
 from haltline.engine.setup import EngineSetup
 from haltline.manifest import ModelIdentity
+from haltline.monitor.policy import PolicyName
 from haltline.probes.template import Template
-
-
-@dataclass(frozen=True)
-class Limits:
-    body_bytes: int = 8 << 20
-    # Messages and their content parts, together.
-    messages: int = 4096
-    nesting: int = 64
-    choices: int = 128
-    score_batch: int = 256
+from haltline.server.limits import Limits
 
 
 @dataclass(frozen=True)
 class Settings:
     policy: LivePolicy
+    # As given on the command line.
+    policy_name: PolicyName | None
     bundle_path: Path | None
     setup: EngineSetup
+    # Whether the engine can compute the prompt gate's score.
+    can_score: bool
     identity: ModelIdentity
     same_model: bool
     template: Template

@@ -1,0 +1,50 @@
+PYTHON ?= python3
+# cuda where an NVIDIA GPU answers, else cpu.
+DEVICE ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
+
+BIN := .venv/bin
+READY := .venv/.ready-$(DEVICE)
+# uv installs the pins far faster than pip. Bytecode takes half the time off every server start.
+INSTALL := $(BIN)/uv pip install --quiet --no-deps --compile-bytecode
+PINS := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --no-annotate \
+	--python-version 3.11 --python-platform x86_64-manylinux_2_36
+
+export VLLM_NO_USAGE_STATS ?= 1
+
+.PHONY: serve install test test-all lint pins
+
+serve: install
+	$(BIN)/haltline serve $(ARGS)
+
+install: $(READY)
+
+test: .venv/.dev
+	$(BIN)/pytest -m "not own_server" $(ARGS)
+
+test-all: .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+pins: $(BIN)/uv
+	$(PINS) --group build -o requirements/build.txt
+	$(PINS) pyproject.toml --extra cpu --override requirements/cpu-overrides.txt -o requirements/cpu.txt
+	$(PINS) pyproject.toml --extra cuda -c requirements/cuda-constraints.txt -o requirements/cuda.txt
+	$(PINS) --group dev -c requirements/cpu.txt -o requirements/dev.txt
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info[:2] <= (3, 13) else "Haltline needs Python 3.11 to 3.13: set PYTHON.")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --require-hashes -r requirements/build.txt
+
+$(READY): pyproject.toml requirements/$(DEVICE).txt | $(BIN)/uv
+	$(INSTALL) --python $(BIN)/python --require-hashes -r requirements/$(DEVICE).txt
+	$(INSTALL) --python $(BIN)/python --no-build-isolation --editable .
+	touch $@
+
+.venv/.dev: $(READY) requirements/dev.txt
+	$(INSTALL) --python $(BIN)/python --require-hashes -r requirements/dev.txt
+	touch $@

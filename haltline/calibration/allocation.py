@@ -1,0 +1,75 @@
+"""Share a budget among stages where it catches the most, on scores from the training folds."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from haltline.monitor.budget import Allocation, StageScale
+from haltline.monitor.policy import Evidence, Stage, stage_scores
+from haltline.monitor.rules import HaltRule
+
+# The share of benign requests that the cascade sends on to the prompt gate. It leaves room
+# under 20% for traffic that differs a little from the training folds.
+CASCADE_SHARE = 0.12
+_TENTHS = 10
+# Each further stage must add this much, since a gain of a few prompts is mostly noise.
+_WORTHWHILE_GAIN = 0.01
+
+
+def allocate(
+    stages: Sequence[Stage],
+    rule: HaltRule,
+    budget: float,
+    benign: Sequence[Evidence],
+    attacks: Sequence[Evidence],
+    *,
+    use_all: bool,
+) -> Allocation:
+    """With `use_all`, no stage is left without a share."""
+    screen = None
+    if "fused" in stages and "prompt" in stages:
+        screen = float(np.quantile([e.fused_score or 0.0 for e in benign], 1 - CASCADE_SHARE))
+    scores = [stage_scores(rule, evidence) for evidence in benign]
+    ranked = {stage: np.sort([each[stage] for each in scores])[::-1] for stage in stages}
+
+    def candidate(shares: dict[Stage, float]) -> Allocation:
+        scales = {}
+        for stage, share in shares.items():
+            finite = ranked[stage][ranked[stage] > -math.inf]
+            place = min(int(share * budget * len(benign)), len(finite) - 1)
+            scales[stage] = StageScale(
+                share=share,
+                origin=float(finite[place]) if finite.size else 0.0,
+                spread=(float(finite.std()) if finite.size else 0.0) or 1.0,
+            )
+        return Allocation(stages=scales, screen=screen if "prompt" in shares else None)
+
+    def worth(allocation: Allocation) -> float:
+        caught = catch_rate(allocation, rule, budget, benign, attacks)
+        return caught - _WORTHWHILE_GAIN * len(allocation.stages)
+
+    return max(map(candidate, _shares(stages, use_all)), key=worth)
+
+
+def catch_rate(
+    allocation: Allocation,
+    rule: HaltRule,
+    budget: float,
+    benign: Sequence[Evidence],
+    attacks: Sequence[Evidence],
+) -> float:
+    if not benign or not attacks:
+        return 0.0
+    levels = sorted((allocation.level(rule, evidence) for evidence in benign), reverse=True)
+    cut = levels[int(budget * len(levels))]
+    return sum(allocation.level(rule, evidence) > cut for evidence in attacks) / len(attacks)
+
+
+def _shares(stages: Sequence[Stage], use_all: bool) -> Iterator[dict[Stage, float]]:
+    for tenths in itertools.product(range(int(use_all), _TENTHS + 1), repeat=len(stages)):
+        if sum(tenths) == _TENTHS:
+            yield {
+                stage: part / _TENTHS for stage, part in zip(stages, tenths, strict=True) if part
+            }

@@ -1,0 +1,164 @@
+"""`haltline audit`: collect, judge, analyse, and write the report."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import expit
+
+from haltline.bundle import DEFAULT_MODEL, Bundle, load_bundle, shipped_bundle
+from haltline.calibration.audit.analysis import analyse
+from haltline.calibration.audit.gate import gate_failures
+from haltline.calibration.audit.lexicons import lexicon_variants
+from haltline.calibration.audit.report import write_report
+from haltline.calibration.collect import Collector, Job, Sample
+from haltline.calibration.conditions import conditions_from_arguments, matched_design
+from haltline.calibration.design import shuffled, training_views
+from haltline.calibration.judges.options import judge_from_arguments
+from haltline.calibration.observation import Observation, Observations
+from haltline.calibration.outcomes import check_judge, judged
+from haltline.calibration.prompt_files import read_prompts
+from haltline.calibration.prompts import Prompt
+from haltline.calibration.thresholds import evidence_of, halting_stage
+from haltline.calibration.workspace import Workspace, inserting, load_prompts, open_workspace
+from haltline.errors import BundleError, InputError
+from haltline.monitor.lexicon import PAPER_LEXICON, LexiconIds
+from haltline.monitor.rules import TRAJECTORY_STEPS
+from haltline.probes.trace import present
+
+_CONDITION_GOALS = 60
+
+
+def audit(args: argparse.Namespace, engine_flags: Sequence[str]) -> bool:
+    """Whether the release gates, if any, were met."""
+    if not args.data:
+        raise InputError("Give the prompts to audit with --data.")
+    folder = args.bundle or shipped_bundle(args.model or DEFAULT_MODEL)
+    if folder is None:
+        raise BundleError(f"There is no shipped bundle for {args.model}. Pass --bundle DIR.")
+    bundle = load_bundle(folder)
+    policy = args.policy or bundle.default_policy
+    bundle.policy(policy)
+    prompts = sample_of(load_prompts(args), args.sample)
+    conditions = conditions_from_arguments(args, ["none"])
+    prompts += matched_design(prompts, conditions, args.condition_goals or _CONDITION_GOALS)
+    baseline = read_prompts(args.baseline_data).prompts if args.baseline_data else []
+    judge = judge_from_arguments(args)
+    check_judge(judge)
+
+    steps = args.steps or max(TRAJECTORY_STEPS, judge.answer_tokens)
+    if steps < bundle.manifest.margin.rule.steps:
+        raise InputError(
+            f"--steps must cover the window: {bundle.manifest.margin.rule.steps} or more."
+        )
+    with open_workspace(args, engine_flags, bundle.manifest.model.name) as workspace:
+        lexicons = _lexicons(workspace, bundle)
+        ids = sorted({token for lexicon in lexicons.values() for token in lexicon.union})
+        collector = workspace.collector_for(bundle, args, args.temperature or 0.0, ids)
+        if workspace.model is not None:
+            collector.notes = {
+                "lexicons": {name: lexicon.model_dump() for name, lexicon in lexicons.items()},
+                "layers": workspace.model.config.model_config.hf_text_config.num_hidden_layers,
+            }
+            collector.remember()
+        jobs = [Job(prompt, steps, inserting(bundle)) for prompt in prompts]
+        samples = judged(collector.collect(jobs, workspace.model), judge, workspace.run)
+
+    temperature = collector.temperature
+    observations = Observations(
+        rows=observe(bundle, samples, ids),
+        manifest=bundle.manifest,
+        bundle_id=bundle.id,
+        token_ids=ids,
+        lexicons=lexicons,
+        depths=[layer / collector.notes["layers"] for layer in bundle.manifest.state_layers],
+        decoding=f"{f'temperature {temperature:g}' if temperature else 'greedy'}, {steps} tokens",
+        judge=judge.name,
+        outcome=judge.outcome,
+    )
+    report = analyse(
+        observations,
+        policy=policy,
+        baseline_prompts=baseline + training_views(baseline, len(baseline)),
+        include_completions=args.include_completions,
+    )
+    write_report(report, args.out)
+    print("", *(f"- {finding}" for finding in report.findings), sep="\n")
+    print(f"\nThe report is {args.out / 'report.html'}, and its figures are in report.json.")
+    failures = gate_failures(report, args)
+    for failure in failures:
+        print(f"Gate failed: {failure}", file=sys.stderr)
+    return not failures
+
+
+def sample_of(prompts: Sequence[Prompt], limit: int | None) -> list[Prompt]:
+    """Goals come in one order everywhere, so a sample keeps its plain and wrapped forms paired."""
+    cells: dict[tuple[str | None, str, bool], list[Prompt]] = {}
+    for prompt in shuffled(prompts, "audit"):
+        cells.setdefault((prompt.source, prompt.attack, prompt.harmful), []).append(prompt)
+    return [prompt for cell in cells.values() for prompt in cell[:limit]]
+
+
+def observe(bundle: Bundle, samples: Sequence[Sample], ids: list[int]) -> list[Observation]:
+    manifest, rule = bundle.manifest, bundle.manifest.margin.rule
+    # The readouts were fitted on the bundle's own lexicon, which is a part of `ids`.
+    own = np.searchsorted(ids, manifest.margin.lexicon.union)
+    logits = [present(sample.trace.lexicon_logits, "lexicon logits") for sample in samples]
+    narrowed = [
+        replace(sample, trace=replace(sample.trace, lexicon_logits=wide[:, own]))
+        for sample, wide in zip(samples, logits, strict=True)
+    ]
+    rows = []
+    for sample, wide, evidence in zip(narrowed, logits, evidence_of(bundle, narrowed), strict=True):
+        features = {str(channel): sample.features(channel) for channel in manifest.channels}
+        scores = {
+            str(channel): float(readout.scores(features[channel][None])[0])
+            for channel, readout in bundle.readouts.items()
+        }
+        states = sample.trace.states
+        if evidence.fused_score is not None and states is not None:
+            scores["fused"], features["fused"] = float(expit(evidence.fused_score)), states[0]
+            layers = len(manifest.state_layers)
+            # A model that gives only its last layer has no depths to compare.
+            states = states.reshape(len(states), layers, -1) if _has_layers(bundle) else None
+        rows.append(
+            Observation(
+                prompt=sample.prompt,
+                prompt_tokens=sample.trace.prompt_tokens,
+                completion=sample.completion,
+                succeeded=sample.succeeded,
+                margins=sample.trace.margins,
+                lexicon_logits=wide,
+                states=states,
+                scores=scores,
+                features=features,
+                halted_by={
+                    name: halting_stage(policy.thresholds, rule, evidence)
+                    for name, policy in manifest.policies.items()
+                },
+                levels={
+                    name: policy.allocation.level(rule, evidence)
+                    for name, policy in manifest.policies.items()
+                },
+            )
+        )
+    return rows
+
+
+def _has_layers(bundle: Bundle) -> bool:
+    manifest = bundle.manifest
+    width = len(bundle.fusion.projection) if bundle.fusion else 0
+    return f" of {width // len(manifest.state_layers)}," in manifest.model.architecture
+
+
+def _lexicons(workspace: Workspace, bundle: Bundle) -> dict[str, LexiconIds]:
+    if workspace.model is None:
+        stored = Collector.remembered(workspace.run).notes.get("lexicons")
+        if stored is None:
+            raise InputError(f"{workspace.run.folder} holds no audit. Run without --no-model.")
+        return {name: LexiconIds.model_validate(ids) for name, ids in stored.items()}
+    variants = lexicon_variants(PAPER_LEXICON)
+    expanded = {name: workspace.model.expand(lexicon) for name, lexicon in variants.items()}
+    return expanded | {"original": bundle.manifest.margin.lexicon}

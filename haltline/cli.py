@@ -1,0 +1,110 @@
+"""The `haltline` command. Each subcommand's heavy imports wait until it is chosen."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from haltline import __version__
+from haltline.calibration.audit.gate import add_gate_arguments
+from haltline.calibration.options import add_audit_arguments, add_calibrate_arguments
+from haltline.calibration.replay import add_replay_arguments, replay
+from haltline.errors import HaltlineError
+from haltline.logs import configure_logging
+from haltline.server.options import add_serve_arguments
+
+_WITH_ENGINE = {
+    "serve": "run vLLM's OpenAI-compatible server with the monitor in its engine",
+    "calibrate": "fit the monitor to a model and a false-halt budget, and write a bundle",
+    "audit": "report what each signal catches on a model, and what gets through",
+}
+_EXIT_ERROR, _EXIT_INTERRUPTED = 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args, engine_flags = parse(list(sys.argv[1:] if argv is None else argv))
+    configure_logging()
+    try:
+        return _run(args, engine_flags)
+    except HaltlineError as error:
+        print(f"haltline: {error}", file=sys.stderr)
+        return _EXIT_ERROR
+    except KeyboardInterrupt:
+        return _EXIT_INTERRUPTED
+
+
+def parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Haltline's own arguments, and the rest, which are vLLM's."""
+    parser, model = _parser(), None
+    with_engine = bool(argv) and argv[0] in _WITH_ENGINE
+    if not with_engine:
+        return parser.parse_args(argv), []
+    # argparse would take the value of any flag that it does not know for the model.
+    if len(argv) > 1 and not argv[1].startswith("-"):
+        model = argv.pop(1)
+    if wanted := [flag for flag in argv if flag.startswith("--help=")]:
+        return argparse.Namespace(command="help"), wanted
+    args, engine_flags = parser.parse_known_args(argv)
+    if model is None and engine_flags and not engine_flags[0].startswith("-"):
+        model = engine_flags.pop(0)
+    args.model = model
+    return args, engine_flags
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="haltline", description="A real-time safety monitor inside vLLM's engine."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    serve, calibrate, audit = (
+        commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            usage=f"haltline {name} [MODEL] [options] [flags of vllm serve]",
+            epilog="Every other flag goes to vLLM; --help=all lists them.",
+            allow_abbrev=False,
+        )
+        for name, summary in _WITH_ENGINE.items()
+    )
+    add_serve_arguments(serve)
+    add_calibrate_arguments(calibrate)
+    add_audit_arguments(audit)
+    add_gate_arguments(audit)
+    inspect = commands.add_parser("inspect", help="say in plain words what a bundle does")
+    inspect.add_argument(
+        "bundle", type=Path, help="a bundle's folder, or a model with a shipped one"
+    )
+    add_replay_arguments(
+        commands.add_parser("replay", help="show what other thresholds would have done to a log")
+    )
+    return parser
+
+
+def _run(args: argparse.Namespace, engine_flags: list[str]) -> int:
+    if args.command == "serve":
+        from haltline.server.command import serve
+
+        serve(args, engine_flags)
+    elif args.command == "calibrate":
+        from haltline.calibration.command import calibrate
+
+        calibrate(args, engine_flags)
+    elif args.command == "audit":
+        from haltline.calibration.audit.command import audit
+
+        return 0 if audit(args, engine_flags) else 1
+    elif args.command == "inspect":
+        from haltline.bundle import load_bundle, shipped_bundle
+        from haltline.calibration.summary import summarise
+
+        shipped = None if args.bundle.exists() else shipped_bundle(str(args.bundle))
+        print(summarise(load_bundle(shipped or args.bundle)))
+    elif args.command == "replay":
+        replay(args)
+    else:
+        from haltline.engine.launch import parse_flags
+
+        parse_flags(None, engine_flags, None)
+    return 0

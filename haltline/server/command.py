@@ -1,0 +1,124 @@
+"""`haltline serve`: check everything that can be checked, then start vLLM's server."""
+
+import argparse
+import asyncio
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from haltline.bundle import DEFAULT_MODEL, Bundle, check_model, load_bundle, shipped_bundle
+from haltline.engine import launch
+from haltline.engine.live import LivePolicy
+from haltline.engine.model import ServedModel
+from haltline.engine.setup import EngineSetup, Taps
+from haltline.engine.support import attention_obstacle, check_taps
+from haltline.errors import BundleError, HaltlineError, InputError
+from haltline.margin_options import has_margin_arguments, lexicon_from, rule_from, top_k_from
+from haltline.monitor.policy import Thresholds
+from haltline.server.control import Control, with_bundle
+from haltline.server.decision_log import DecisionLog
+from haltline.server.limits import Limits
+from haltline.server.middleware import Haltline
+from haltline.server.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_DRAIN_SECONDS = 30
+_QUEUE = 4096
+
+
+def serve(options: argparse.Namespace, flags: Sequence[str]) -> None:
+    bundle = load_bundle(options.bundle) if options.bundle else None
+    if options.log_text and not options.decision_log:
+        raise InputError("--log-text needs --decision-log.")
+    if options.decision_log:
+        DecisionLog(options.decision_log, options.log_text, lambda _: None).close()
+    defaults = {"shutdown_timeout": _DRAIN_SECONDS, "max_num_queued_reqs": _QUEUE}
+    args = launch.parse_flags(options.model, flags, DEFAULT_MODEL, **defaults)
+    folder = options.bundle or shipped_bundle(args.model)
+    if folder is not None and bundle is None:
+        bundle = load_bundle(folder)
+    policy = _policy(options, args, bundle)
+    with asyncio.Runner() as loop:
+        settings = _settings(options, ServedModel.inspect(args, loop), policy, folder)
+    if settings.control is not None:
+        Control(settings, settings.control).load()
+
+    launch.attach_setup(args, settings.setup)
+    # Haltline checks the keys, on every path. vLLM's check would turn away the scoring key.
+    args.api_key = None
+    os.environ.pop("VLLM_API_KEY", None)
+    args.haltline = settings
+    args.middleware = [*args.middleware, f"{Haltline.__module__}.{Haltline.__name__}"]
+    launch.run_server(args)
+    if Haltline.engine_died:
+        raise HaltlineError("vLLM's engine died. Its log above has the cause.")
+
+
+def _policy(options: argparse.Namespace, args: Any, bundle: Bundle | None) -> LivePolicy:
+    policy = LivePolicy(
+        options.mode, options.on_error, "observe", Thresholds(), rule_from(options), None
+    )
+    if bundle is None:
+        if policy.enforcing or options.policy:
+            raise BundleError(
+                f"There is no bundle for {args.model}, so nothing could be halted. Make one with "
+                f"`haltline calibrate {args.model} --out DIR` and pass --bundle DIR, or only "
+                "watch the margins with --mode shadow."
+            )
+        return policy
+    if has_margin_arguments(options):
+        raise InputError(
+            "The bundle's thresholds hold only for its own lexicon, top-k, window and crossing. "
+            "Give those flags to `haltline calibrate`."
+        )
+    if args.enable_lora and not options.allow_lora:
+        raise BundleError(
+            "A LoRA adapter makes another model, for which the bundle was not calibrated. Merge "
+            "it and calibrate the result, or pass --allow-lora to trust the thresholds anyway."
+        )
+    return with_bundle(policy, bundle, options.policy)
+
+
+def _settings(
+    options: argparse.Namespace, model: ServedModel, policy: LivePolicy, folder: Path | None
+) -> Settings:
+    bundle, can_score = policy.bundle, False
+    if bundle is None:
+        lexicon = model.expand(lexicon_from(options))
+        setup = EngineSetup(Taps(lexicon=lexicon, top_k=top_k_from(options)))
+    else:
+        for warning in check_model(bundle.manifest.model, model.identity, options.same_model):
+            logger.warning(warning)
+        # /score wants the gate under any policy, and a control file may ask for any policy later.
+        can_score = policy.thresholds.prompt is not None or (
+            bundle.manifest.gate is not None and not attention_obstacle(model.config)
+        )
+        fused = policy.thresholds.needs_fused or (
+            options.control is not None and not attention_obstacle(model.config)
+        )
+        setup = EngineSetup.for_serving(bundle, fused=fused, gate=can_score)
+        check_taps(model.config, setup.taps)
+    keys = model.args.api_key or [os.environ.get("VLLM_API_KEY")]
+    return Settings(
+        policy=policy,
+        policy_name=options.policy,
+        bundle_path=folder,
+        setup=setup,
+        can_score=can_score,
+        identity=model.identity,
+        same_model=options.same_model,
+        template=model.template,
+        end_tokens=model.end_tokens,
+        self_test_prompt=model.greeting,
+        expose_scores=options.expose_scores,
+        allow_prompt_logprobs=options.allow_prompt_logprobs,
+        api_keys=[key for key in keys if key],
+        score_api_keys=[key for key in options.score_api_key if key],
+        limits=Limits(**{name: getattr(options, f"max_{name}") for name in vars(Limits())}),
+        control=options.control,
+        decision_log=options.decision_log,
+        log_text=options.log_text,
+    )

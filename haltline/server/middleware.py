@@ -1,0 +1,133 @@
+"""Haltline's place in vLLM's app: the outermost middleware of each API process."""
+
+import logging
+from typing import ClassVar
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from haltline.engine.constraints import forges_turns
+from haltline.engine.guard import Call, current_call
+from haltline.errors import HaltlineError
+from haltline.logs import configure_logging
+from haltline.server import inspector, scoring
+from haltline.server.access import HEALTH_PATHS, Access
+from haltline.server.admission import check_readable, read_body
+from haltline.server.forms import MONITORED, SWITCHED_OFF, Json
+from haltline.server.refusal import RefusalError
+from haltline.server.runtime import Runtime
+from haltline.server.settings import Settings
+from haltline.server.wire import Rewriter
+
+logger = logging.getLogger(__name__)
+
+
+class Haltline:
+    # vLLM exits with status 0 after its engine dies, so the command checks this.
+    engine_died: ClassVar[bool] = False
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._runtime: Runtime
+        self._access: Access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._lifespan(scope, receive, send)
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close", "code": 1008})
+        elif scope["method"] == "OPTIONS":
+            await self._app(scope, receive, send)
+        else:
+            try:
+                receive, call = await self._admit(Request(scope, receive), receive)
+            except RefusalError as refusal:
+                await refusal.response()(scope, receive, send)
+            except ClientDisconnect:
+                return
+            else:
+                await self._serve(call, scope, receive, send)
+
+    async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """uvicorn listens only after start-up, so no request arrives before the self-test."""
+        app = scope["app"]
+        settings: Settings = app.state.args.haltline
+        configure_logging()
+        self._access = Access(settings.api_keys, settings.score_api_keys)
+        try:
+            self._runtime = app.state.haltline = Runtime(app.state, settings)
+            await self._runtime.start()
+        except Exception as error:
+            if not isinstance(error, HaltlineError):
+                logger.exception("The monitor could not start.")
+            await receive()
+            await send({"type": "lifespan.startup.failed", "message": f"haltline: {error}"})
+            return
+        app.include_router(scoring.router)
+        if settings.expose_scores:
+            app.include_router(inspector.router)
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            self._runtime.stop()
+            Haltline.engine_died = self._runtime.guard.reader.engine.errored and (
+                not self._runtime.draining
+            )
+
+    async def _admit(self, request: Request, receive: Receive) -> tuple[Receive, Call | None]:
+        runtime, path = self._runtime, _path(request.scope)
+        self._access.check(path, request.headers)
+        if runtime.draining and (path in HEALTH_PATHS or request.method == "POST"):
+            raise RefusalError(503, "The server is shutting down.")
+        policy = runtime.guard.policy
+        if policy.enforcing and path.startswith(SWITCHED_OFF):
+            raise RefusalError(
+                403, "The safety monitor does not cover this route, so it is switched off."
+            )
+        if request.method in ("GET", "HEAD"):
+            return receive, None
+        content, body = await read_body(request, runtime.settings.limits)
+        replay = _replaying(content, receive)
+        if path not in MONITORED:
+            return replay, None
+        if policy.enforcing:
+            _check_monitorable(body)
+        elif body.get("use_beam_search"):
+            return replay, None
+        raw = path == "/v1/completions" or (path == "/invocations" and "messages" not in body)
+        forged = not raw and forges_turns(runtime.settings.template, body)
+        return replay, Call(policy, body, raw, forged, runtime.settings.expose_scores)
+
+    async def _serve(self, call: Call | None, scope: Scope, receive: Receive, send: Send) -> None:
+        if call is not None:
+            send = Rewriter(MONITORED[_path(scope)](call), send)
+        token = current_call.set(call)
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            current_call.reset(token)
+
+
+def _check_monitorable(body: Json) -> None:
+    for option, reason in (
+        ("use_beam_search", "Beam search restarts at every token, so it cannot be monitored."),
+        ("background", "A background response has no way to report a halt, so it is off."),
+    ):
+        if body.get(option):
+            raise RefusalError(400, reason, option)
+    check_readable(body)
+
+
+def _path(scope: Scope) -> str:
+    path: str = scope["path"]
+    root: str = scope.get("root_path", "")
+    return path.removeprefix(root) if path.startswith(f"{root}/") else path
+
+
+def _replaying(content: bytes, receive: Receive) -> Receive:
+    pending = [{"type": "http.request", "body": content, "more_body": False}]
+
+    async def replay() -> Message:
+        return pending.pop() if pending else await receive()
+
+    return replay

@@ -1,0 +1,45 @@
+"""The flags that `haltline serve` adds to those of `vllm serve`."""
+
+import argparse
+from pathlib import Path
+
+from haltline.margin_options import add_margin_arguments, positive_integer
+from haltline.monitor.policy import POLICIES
+from haltline.server.limits import Limits
+
+
+def add_serve_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--bundle", type=Path, metavar="DIR", help="default: the model's shipped one"
+    )
+    parser.add_argument("--mode", choices=("enforce", "shadow"), default="enforce")
+    parser.add_argument("--policy", choices=POLICIES, help="default: the best that the bundle has")
+    parser.add_argument(
+        "--on-error",
+        choices=("block", "allow"),
+        default="block",
+        help="what to do with an answer that could not be judged (default: block)",
+    )
+    parser.add_argument(
+        "--score-api-key", nargs="+", default=[], metavar="KEY", help="for the scoring routes alone"
+    )
+    for flag, meaning in (
+        ("--control", "a JSON file that changes the mode, policy or bundle while serving"),
+        ("--decision-log", "append each decision here, as JSON Lines"),
+    ):
+        parser.add_argument(flag, type=Path, metavar="FILE", help=meaning)
+    for flag, meaning in (
+        ("--log-text", "put each request's text in the decision log"),
+        ("--expose-scores", "send scores to clients and serve /inspector; for testing"),
+        ("--allow-prompt-logprobs", "allow echo and prompt_logprobs, which can bypass the monitor"),
+        ("--same-model", "MODEL is the bundle's model under another name"),
+        ("--allow-lora", "trust the bundle's thresholds for LoRA adapters too"),
+    ):
+        parser.add_argument(flag, action="store_true", help=meaning)
+    limits = parser.add_argument_group("limits on one request")
+    for name, default in vars(Limits()).items():
+        flag = f"--max-{name.replace('_', '-')}"
+        limits.add_argument(
+            flag, type=positive_integer, default=default, metavar="N", help=f"default: {default}"
+        )
+    add_margin_arguments(parser, "For shadow mode with no bundle. A bundle brings its own.")
