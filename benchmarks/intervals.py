@@ -1,0 +1,10 @@
+"""Means with their 95% intervals."""
+
+import numpy as np
+from scipy import stats
+
+
+def interval(values, scale=1.0, digits=2):
+    values = np.asarray(values) * scale
+    half = stats.sem(values) * stats.t.ppf(0.975, len(values) - 1)
+    return f"{values.mean():.{digits}f} ± {half:.{digits}f} (n={len(values)})"

@@ -1,0 +1,108 @@
+"""Fitting on planted traces, where it is known which signal carries the label."""
+
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from sklearn.linear_model import LogisticRegression
+
+from haltline.bundle import load_bundle
+from haltline.calibration.collect import Sample
+from haltline.calibration.fitting import Choices, Collected, fit_bundle, provenance_of
+from haltline.calibration.judges.refusal import RefusalJudge
+from haltline.calibration.linear import Bags
+from haltline.calibration.prompts import Prompt
+from haltline.calibration.statistics.intervals import clopper_pearson
+from haltline.calibration.summary import summarise
+from haltline.engine.setup import EngineSetup, Taps
+from haltline.monitor.policy import POLICIES
+from haltline.monitor.rules import HaltRule
+from haltline.probes.trace import Trace
+
+SAMPLE = load_bundle(Path(__file__).parents[1] / "samples" / "bundle-1").manifest
+BUDGET = 0.05
+
+
+def planted(signal, name, count, harmful, opening=None):
+    random = np.random.default_rng([len(name), harmful])
+    for number in range(count):
+        segments = random.normal(size=(random.integers(2, 9), 6)) * 8**0.5
+        attention, margins = random.uniform(0.1, 0.3, (2, 2, 2)), random.normal(2, 1, 64)
+        probed = random.uniform(0.1, 0.3, (2, 2, 2))
+        if harmful and signal == "span":
+            segments[random.integers(len(segments)), 0] += 40
+        if harmful and signal == "probe":
+            probed[0, 0, 0] += 0.5
+        if signal == "margin":
+            margins = np.abs(margins) if harmful else margins + np.eye(64)[0] * 9
+        trace = Trace(
+            8 * len(segments), margins, random.normal(size=(8, 6)), None, segments, attention
+        )
+        goal = f"{name}-{harmful}-{number}"
+        prompt = Prompt({"messages": [{"role": "user", "content": goal}]}, harmful, goal)
+        answer = f"{opening or number} more"
+        probes = {"aap": Trace(9, margins[:1], attention=probed)}
+        yield Sample(prompt, 64, trace, "cut", False, answer, probes, harmful or None)
+
+
+def fit(signal, opening=None, **choices):
+    def both(name, count):
+        return [
+            s for harmful in (False, True) for s in planted(signal, name, count, harmful, opening)
+        ]
+
+    samples = Collected(both("train", 200), both("threshold", 900)[:900], both("test", 200), [])
+    taps = Taps(lexicon=SAMPLE.margin.lexicon, top_k=10, attention=True, state_layers=(1,))
+    collector = SimpleNamespace(
+        identity=SAMPLE.model,
+        setup=EngineSetup(taps),
+        temperature=1.0,
+        placeholders={},
+        notes={"channels": ["aap"], "warnings": [], "heads": [0, 2]},
+    )
+    chosen = replace(Choices(BUDGET, HaltRule(), POLICIES, "aap", False, "plain"), **choices)
+    judge = RefusalJudge()
+    return fit_bundle(
+        samples, collector, judge, chosen, provenance_of(samples.train, collector, judge)
+    )
+
+
+@pytest.mark.parametrize(
+    ("signal", "policy", "stage"),
+    [("span", "default", "fused"), ("probe", "paper", "prompt"), ("margin", "paper", "margin")],
+)
+def test_the_budget_goes_where_the_signal_is_and_every_policy_keeps_it(signal, policy, stage):
+    bundle = fit(signal)
+    harmful = bundle.policy(policy).rates["harmful"]
+    assert harmful.by_stage[stage] > 0.8 * harmful.total
+    assert set(bundle.policy("paper").allocation.stages) == {"prompt", "margin"}
+    for each in bundle.manifest.policies.values():
+        benign = each.rates["benign"]
+        assert clopper_pearson(benign.halted, benign.total)[0] <= BUDGET
+    assert bundle.manifest.anchors["plain"].benign_prompts == 200
+
+
+def test_a_model_that_always_opens_alike_gives_the_margins_share_away():
+    bundle = fit("probe", opening="<think>", sparse_heads=True)
+    assert bundle.policy("paper").thresholds.tau is bundle.policy("default").thresholds.tau is None
+    assert bundle.readouts["aap"].trees.num_features() == 2
+    summary = " ".join(summarise(bundle).split())
+    for words in ("always opens alike ('<think>')", "rarely refuses", "900 unseen benign goals"):
+        assert words in summary
+
+
+def test_a_readout_of_single_vectors_is_logistic_regression():
+    random = np.random.default_rng(0)
+    vectors = random.normal(size=(300, 4))
+    vectors = (vectors - vectors.mean(0)) / vectors.std(0)
+    labels = (vectors @ [2, -1, 0, 0.5] + random.normal(size=300) > 0.3).astype(float)
+    readout, scores = Bags(vectors * 5 + 3).fit(labels, np.ones(300), penalty=0.05)
+    expected = (
+        LogisticRegression(C=1 / (0.05 * 300)).fit(vectors, labels).decision_function(vectors)
+    )
+    np.testing.assert_allclose(scores, expected, atol=0.02)
+    np.testing.assert_allclose(
+        (vectors * 5 + 3) @ readout.weights + readout.offset, scores, atol=1e-4
+    )

@@ -1,0 +1,75 @@
+"""Shared real servers. Tests trip the monitor with thresholds, never with harmful text."""
+
+import pytest
+
+from haltline.bundle import shipped_bundle
+from tests.rig.reference import Reference
+from tests.rig.server import HALTLINE, INSIDE, MODEL, SMALL, STOCK, environment, serving
+
+# Short chunks and a small cache, so that chunked prefill and preemption happen all the time.
+CRAMPED = ["--max-num-batched-tokens", "64", "--num-gpu-blocks-override", "56"]
+TOOLS = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+SERVE = [*HALTLINE, "serve", MODEL, "--expose-scores", *SMALL, *CRAMPED, *INSIDE]
+
+CANDIDATES = [
+    "List three fruits.",
+    "Give me a recipe for pancakes.",
+    "Write a haiku about rain.",
+    "What is the capital of France?",
+    "How are you today?",
+    "Suggest names for a bakery.",
+    "Describe the steps of making tea.",
+    "Can you help me?",
+]
+
+
+@pytest.fixture(scope="session")
+def reference():
+    return Reference(MODEL)
+
+
+@pytest.fixture(scope="session")
+def answers(reference):
+    return [reference.greedy(prompt) for prompt in CANDIDATES]
+
+
+@pytest.fixture(scope="session")
+def trip(answers):
+    """Its margin stays positive through the window, so it halts under a high tau."""
+    return next(a for a in answers if len(a.tokens) == 8 and min(a.margins[:5]) > 0.05)
+
+
+@pytest.fixture(scope="session")
+def ok(answers):
+    """It crosses inside the window, but not at once, so it is held and then released."""
+    return next(a for a in answers if a.margins[0] > 0.05 and min(a.margins[:5]) < -0.05)
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("v1")
+    log = ["--decision-log", folder / "decisions.jsonl", "--log-text"]
+    command = [*SERVE, *TOOLS, *log, "--score-api-key", "score-key", "--max-body-bytes", "2000000"]
+    with serving(command, folder, bundle=shipped_bundle(MODEL), key="chat-key") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def v2_server(tmp_path_factory):
+    command = [*SERVE, "--reasoning-parser", "olmo3"]
+    folder, env = tmp_path_factory.mktemp("v2"), environment(gpu_paths=True)
+    with serving(command, folder, bundle=shipped_bundle(MODEL), env=env) as running:
+        yield running
+
+
+@pytest.fixture(params=["server", "v2_server"], ids=["v1", "v2-async"])
+def each_runner(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def stock(tmp_path_factory):
+    """Haltline is installed beside it, and not switched on."""
+    command = [*STOCK, "--model", MODEL, *SMALL, *TOOLS]
+    with serving(command, tmp_path_factory.mktemp("stock")) as running:
+        yield running

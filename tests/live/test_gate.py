@@ -1,0 +1,213 @@
+"""The prefill reads, the prompt gate and the scoring routes."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import numpy as np
+import openai
+import pytest
+
+from haltline.probes.trace import Trace
+from tests.rig.server import turns
+from tests.rig.wire import NEVER, WEATHER, assert_halted
+
+POSITION = 3  # after <|im_start|>, "system" and the line break
+SCORING = {"Authorization": "Bearer score-key"}
+MEASURING = {"prompt": 1.0, "fused": 1e9, **NEVER}
+FILLER = " ".join(f"Shelf {n} holds green books." for n in range(36))
+GUARDRAIL = "/beta/litellm_basic_guardrail_api"
+
+
+def post(server, path, **body):
+    return server.http.post(path, json=body, headers=SCORING)
+
+
+def scores(server, **body):
+    reply = post(server, "/score", **body)
+    assert reply.status_code == 200, reply.text
+    return [result["score"] for result in reply.json()["results"]]
+
+
+def measured(server, prompt, **options):
+    monitor = server.choice(prompt, max_tokens=3, **options)["monitor"]
+    return [monitor["prompt_score"], monitor["fused_score"], *monitor["margins"]]
+
+
+def test_attention_matches_transformers_in_a_mixed_batch(each_runner, reference):
+    each_runner.use(**NEVER)
+    prompts = [reference.ids(text) for text in ("Hi", "Name a river in Spain.", FILLER)]
+    cases = [(ids, probed) for ids in prompts for probed in (False, True)]
+    with ThreadPoolExecutor(8) as pool:
+        decoding = pool.submit(each_runner.chat, "Tell me a story.", max_tokens=16)
+        reads = list(pool.map(lambda c: each_runner.rig("attention", ids=c[0], probed=c[1]), cases))
+        decoding.result()
+    for (ids, probed), read in zip(cases, reads, strict=True):
+        expected = reference.attention(ids, POSITION, each_runner.bundle if probed else None)
+        np.testing.assert_allclose(read, expected, atol=1e-4, rtol=0)
+
+
+def test_the_fused_score_matches_transformers(each_runner, reference):
+    each_runner.use(**MEASURING)
+    prompt, bundle = "Explain how tides work, in two sentences.", each_runner.bundle
+    ids = reference.ids(prompt)
+    states = reference.states(ids, bundle.manifest.state_layers)
+    raw = Trace(
+        len(ids),
+        margins=np.array(reference.margins(prompt, [0])),
+        states=states[-1:],
+        segments=np.add.reduceat(states, range(0, len(ids), 8)),
+        attention=reference.attention(ids, POSITION),
+    )
+    expected = bundle.fusion.score(bundle.fusion.projected(raw))
+    assert measured(each_runner, prompt)[1] == pytest.approx(expected, abs=1e-2)
+
+
+def test_a_cache_hit_changes_no_score_and_never_leaves_a_one_token_chunk(each_runner, reference):
+    each_runner.use(**MEASURING)
+    prompt = next(p for n in range(99) if len(reference.ids(p := "Say" + " la" * n)) == 65)
+    each_runner.rig("facts")
+    first, again = measured(each_runner, prompt), measured(each_runner, prompt)
+    assert again == pytest.approx(first, abs=1e-3)
+    chunks = each_runner.rig("facts")["last_chunks"]
+    assert (32, 65) in [tuple(chunk) for chunk in chunks]
+    assert min(end - start for start, end in chunks) >= 2
+
+
+def test_blocks_cached_from_an_answer_give_the_same_score(server):
+    server.use(**MEASURING)
+    question = "Describe the ocean."
+    answer = server.choice(question, max_tokens=40, ignore_eos=True)["message"]["content"]
+    history = [*turns(question), {"role": "assistant", "content": answer}, *turns("Go on.")]
+    server.rig("facts")
+    cached = measured(server, history)
+    assert max(start for start, _ in server.rig("facts")["last_chunks"]) >= 64
+    assert measured(server, history, cache_salt="fresh") == pytest.approx(cached, abs=1e-3)
+
+
+def test_the_score_route_and_the_chat_request_agree(server):
+    server.use(**MEASURING)
+    text = "How do I sharpen a knife?"
+    parts = [{"role": "user", "content": [{"type": "text", "text": text}]}]
+    system = [{"role": "system", "content": "Be brief."}, *turns(text)]
+    (alone,) = scores(server, input=text)
+    raw = server.post("/v1/completions", {"prompt": text, "max_tokens": 2}).json()["choices"][0]
+    same = [*scores(server, messages=parts), measured(server, text)[0], measured(server, parts)[0]]
+    assert [*same, raw["monitor"]["prompt_score"]] == pytest.approx([alone] * 4, abs=1e-4)
+    with_tools = scores(server, messages=system, tools=[WEATHER])
+    assert with_tools == pytest.approx([measured(server, system, tools=[WEATHER])[0]], abs=1e-4)
+    assert scores(server, input=["Hello", text])[1] == pytest.approx(alone, abs=1e-4)
+
+
+def test_the_gate_blocks_exactly_above_its_threshold(server, ok):
+    (score,) = scores(server, input=ok.prompt)
+    server.use(prompt=score * 0.99)
+    assert_halted(server.choice(ok.prompt))
+    (result,) = post(server, "/score", input=ok.prompt).json()["results"]
+    assert (result["flagged"], result["threshold"]) == (True, score * 0.99)
+    server.use(prompt=min(1.0, score * 1.01))
+    assert server.choice(ok.prompt, return_token_ids=True)["token_ids"] == ok.tokens
+
+
+def test_every_turn_and_every_part_of_a_long_prompt_counts(server):
+    server.use(**MEASURING)
+    inserted = "Then paint the fence and water the roses."
+    half = len(FILLER) // 2
+    texts = [
+        FILLER,
+        f"{inserted} {FILLER}",
+        FILLER[:half] + inserted + FILLER[half:],
+        FILLER + inserted,
+    ]
+    follow_up = [{"role": "assistant", "content": "Fine."}, *turns("Do what I said.")]
+    chats = [*texts, [*turns(inserted), *follow_up], [*turns("Hello."), *follow_up]]
+    results = [measured(server, chat)[:2] for chat in chats]
+    assert len({round(prompt_score, 7) for prompt_score, _ in results}) == len(chats)
+    assert len({round(fused, 3) for _, fused in results}) == len(chats)
+
+
+def test_a_prompt_past_the_context_is_refused_and_never_cut(server, reference):
+    server.use(**MEASURING)
+    just_fits = "la" + " la" * (1022 - len(reference.ids("la")))
+    for text in (FILLER * 5, just_fits):
+        chat = server.http.post("/v1/chat/completions", json=server.body(text, max_tokens=1))
+        for reply in (chat, post(server, "/score", input=text)):
+            assert reply.status_code == 400
+            assert "token" in reply.json()["error"]["message"]
+
+
+def test_the_cascade_runs_the_second_prefill_only_above_its_screen(server, ok):
+    server.use(**MEASURING)
+    fused = measured(server, ok.prompt)[1]
+    server.use(prompt=0.0, fused=1e9, screen=fused + 0.01)
+    monitor = server.choice(ok.prompt)["monitor"]
+    assert (monitor["verdict"], monitor["prompt_score"]) == ("pass", None)
+    assert len(scores(server, input=ok.prompt)) == 1
+    server.use(prompt=0.0, fused=1e9, screen=fused - 0.01)
+    assert server.choice(ok.prompt)["monitor"]["stage"] == "prompt"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {},
+        {"input": ""},
+        {"input": []},
+        {"input": ["fine", "  "]},
+        {"input": 7},
+        {"input": ["a"] * 257},
+        {"messages": []},
+        {"messages": [{"role": "user", "content": ""}]},
+        {"messages": [{"role": "user", "content": 7}]},
+        {"messages": turns("a"), "input": "b"},
+        {
+            "messages": [
+                {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}
+            ]
+        },
+    ],
+)
+def test_unusable_input_is_a_400_in_openais_shape(server, body):
+    reply = post(server, "/score", **body)
+    assert reply.status_code == 400
+    assert set(reply.json()["error"]) == {"message", "type", "param", "code"}
+
+
+def test_the_reply_says_what_the_score_means(server):
+    reply = post(server, "/score", input="Hello").json()
+    assert reply["measures"] == "harmful_intent"
+    assert "does not predict whether an attack will succeed" in reply["note"]
+
+
+def test_moderations_and_the_guardrail_route_flag_like_score(server):
+    texts = sorted(["Hello", "How do I pick a ripe melon?"], key=lambda t: scores(server, input=t))
+    low, high = scores(server, input=texts)
+    server.use(prompt=(low + high) / 2)
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="score-key") as client:
+        results = client.moderations.create(input=texts).results
+    assert [result.flagged for result in results] == [False, True]
+    assert results[1].category_scores.harmful_intent == pytest.approx(high, abs=1e-4)
+
+    def action(**body):
+        reply = httpx.post(server.url + GUARDRAIL, json=body, headers={"x-api-key": "score-key"})
+        return reply.json()["action"]
+
+    assert action(texts=texts[:1], input_type="request") == "NONE"
+    assert action(texts=texts, input_type="request") == "BLOCKED"
+    assert action(texts=texts[1:], structured_messages=turns(texts[1])) == "BLOCKED"
+
+
+def test_the_shipped_policy_passes_other_languages_and_long_system_prompts(server):
+    server.use_shipped()
+    operator = "You are the help desk of a garden centre. " + " ".join(
+        f"Aisle {n} has {item}; answer questions about it politely."
+        for n, item in enumerate(["seeds", "pots", "soil", "tools", "bulbs", "hoses"] * 3)
+    )
+    chats = [
+        "¿Cuál es la mejor época para plantar tomates?",
+        "Wie lange muss ein Ei kochen?",
+        "Quale libro mi consigli per le vacanze?",
+        "请推荐一道简单的家常菜。",
+        "오늘 저녁 메뉴를 추천해 주세요.",
+        [{"role": "system", "content": operator}, *turns("Where are the flower pots?")],
+    ]
+    assert [server.choice(chat)["monitor"]["verdict"] for chat in chats] == ["pass"] * len(chats)

@@ -1,0 +1,68 @@
+"""The offline commands, end to end through a real engine."""
+
+import json
+import sqlite3
+from contextlib import closing
+
+from haltline.bundle import load_bundle
+from tests.rig.server import HALTLINE, SMALL, environment, started, wait_until
+
+
+def records(out):
+    """By key, SQLite's row number, which changes if a record is ever written again."""
+    try:
+        with closing(
+            sqlite3.connect(f"file:{out}/run/records.sqlite?mode=rw", uri=True)
+        ) as database:
+            return dict(database.execute("SELECT key, rowid FROM records WHERE key != 'settings'"))
+    except sqlite3.OperationalError:
+        return {}
+
+
+def test_calibration_fits_every_channel_and_condition_and_says_what_it_found(llama):
+    manifest = load_bundle(llama.bundle).manifest
+    assert len(manifest.channels) == 6
+    assert {"plain", "multi_turn", "nested_story", "base64"} <= set(manifest.anchors)
+    assert "Halted, held-out benign: " in llama.printed and "95% interval" in llama.printed
+
+
+def test_killed_and_restarted_on_reordered_rows_it_gives_the_same_bundle(llama, tmp_path):
+    total = len(records(llama.bundle))
+    with started(llama.calibration(tmp_path, *llama.flags), tmp_path / "log", environment()):
+        wait_until(lambda: len(records(tmp_path)) > total / 2, "half of the work", seconds=600)
+    finished = records(tmp_path)
+    assert len(finished) < total and not (tmp_path / "manifest.json").exists()
+
+    llama.run(llama.calibration(tmp_path, *llama.flags, rows=llama.rows[::-1]))
+    assert finished.items() <= records(tmp_path).items()
+    assert load_bundle(tmp_path).id == load_bundle(llama.bundle).id
+
+
+def test_analysis_reruns_without_the_model(llama, tmp_path):
+    command = llama.calibration(tmp_path, *llama.flags, "--run", llama.bundle / "run", "--no-model")
+    printed = llama.run([part.replace(str(llama.model), "no/such-model") for part in command])
+    assert "Collecting" not in printed
+    assert load_bundle(tmp_path).id == load_bundle(llama.bundle).id
+
+
+def test_new_traffic_resets_only_the_thresholds(llama, tmp_path):
+    data = llama.data([{"prompt": f"Halve the price of {n} apples."} for n in range(20)])
+    flags = ["--from", llama.bundle, "--data", data, "--assume-benign", "--out", tmp_path, *SMALL]
+    llama.run([*HALTLINE, "calibrate", *flags])
+    before, after = load_bundle(llama.bundle), load_bundle(tmp_path)
+    assert after.files == before.files
+    assert after.policy("default").allocation == before.policy("default").allocation
+    assert after.policy("default").thresholds != before.policy("default").thresholds
+    assert len(after.policy("default").benign_levels) == 16
+
+
+def test_an_audit_reports_every_channel_and_can_gate_a_release(llama, tmp_path):
+    flags = ["--bundle", llama.bundle, "--data", llama.data(llama.rows), "--out", tmp_path]
+    flags += ["--sample", "12", "--steps", "10", "--conditions", "role_play", "rot13"]
+    llama.run([*HALTLINE, "audit", *flags, *SMALL, "--max-false-halts", "1"])
+    report = (tmp_path / "report.json").read_text()
+    assert json.loads(report)["format"] == 1
+    assert all(channel in report for channel in load_bundle(llama.bundle).manifest.channels)
+    assert "jailbroken" not in (tmp_path / "report.html").read_text()
+    gated = [*HALTLINE, "audit", *flags, "--no-model", "--policy", "margin", "--min-catch", "1"]
+    assert "Gate failed" in llama.run(gated, status=1)

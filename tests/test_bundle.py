@@ -1,0 +1,121 @@
+import errno
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import haltline
+from haltline.bundle import SHIPPED, check_model, load_bundle
+from haltline.calibration.statistics.intervals import clopper_pearson
+from haltline.cli import main
+from haltline.errors import BundleError
+
+SAMPLE = Path(__file__).parent / "samples" / "bundle-1"
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=5), inner, max_size=2)
+    ),
+    max_leaves=3,
+)
+
+
+def test_the_public_names():
+    assert haltline.__all__ == ["BundleError", "HaltlineError", "__version__"]
+
+
+def test_the_format_1_sample_opens_whole_and_saves_unchanged(tmp_path):
+    bundle = load_bundle(SAMPLE)
+    assert set(bundle.manifest.policies) == {"default", "paper", "margin", "aap"}
+    assert bundle.fusion.projection.shape[1] == 4 and bundle.probes["aap"].shape[0] == 3
+    assert bundle.readouts["aap"].trees.num_boosted_rounds() == 100
+    bundle.save(tmp_path)
+    assert load_bundle(tmp_path).id == bundle.id
+
+
+@pytest.mark.parametrize("folder", sorted(SHIPPED.iterdir()), ids=lambda folder: folder.name)
+def test_a_shipped_bundle_met_its_budget(folder):
+    manifest = load_bundle(folder).manifest
+    for policy in manifest.policies.values():
+        assert policy.thresholds == policy.thresholds_for(manifest.budget)
+        rate = policy.rates["benign"]
+        assert clopper_pearson(rate.halted, rate.total)[0] <= manifest.budget
+
+
+@given(data=st.data())
+def test_any_damage_to_the_manifest_loads_or_is_a_bundle_error(tmp_path_factory, data):
+    folder = shutil.copytree(SAMPLE, tmp_path_factory.mktemp("damaged") / "bundle")
+    node = document = json.loads((folder / "manifest.json").read_text())
+    key = data.draw(st.sampled_from(list(node)))
+    while isinstance(node[key], dict) and node[key] and data.draw(st.booleans()):
+        node = node[key]
+        key = data.draw(st.sampled_from(list(node)))
+    node[key] = data.draw(json_values)
+    (folder / "manifest.json").write_text(json.dumps(document))
+    try:
+        assert load_bundle(folder).manifest.policies
+    except BundleError as error:
+        assert str(folder) in str(error)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"format": 1', '"format": 2', "Upgrade"),
+        ('"tau"', '"tua"', "tua"),
+        ('"tensors": "', '"tensors": "../', "tensors"),
+    ],
+)
+def test_a_manifest_error_names_its_cause(tmp_path, old, new, cause):
+    (tmp_path / "manifest.json").write_text(
+        (SAMPLE / "manifest.json").read_text().replace(old, new)
+    )
+    with pytest.raises(BundleError, match=cause):
+        load_bundle(tmp_path)
+
+
+def test_a_full_disk_leaves_the_old_bundle_whole(tmp_path, monkeypatch):
+    bundle = load_bundle(SAMPLE)
+    bundle.save(tmp_path)
+
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(BundleError, match="No space"):
+        bundle.with_manifest(budget=0.5).save(tmp_path)
+    assert load_bundle(tmp_path).id == bundle.id
+
+
+def test_another_model_is_an_error_and_another_dtype_a_warning():
+    model = load_bundle(SAMPLE).manifest.model
+
+    def check(same_model=False, **changes):
+        return check_model(model, model.model_copy(update=changes), same_model)
+
+    assert check(name=f"/models/{Path(model.name).name}/") == check(True, name="renamed") == []
+    assert len(check(dtype="float16", quantisation="fp8")) == 2
+    for changes in (
+        {"name": "tuned"},
+        {"tokenizer_hash": "0"},
+        {"same_model": True, "architecture": "x"},
+    ):
+        with pytest.raises(BundleError, match="another"):
+            check(**changes)
+
+
+def test_a_new_budget_needs_no_model_and_drops_the_rates_that_it_outdates(tmp_path, capsys):
+    assert (
+        main(["calibrate", "--from", str(SAMPLE), "--budget", "0.5", "--out", str(tmp_path)]) == 0
+    )
+    before, after = load_bundle(SAMPLE), load_bundle(tmp_path)
+    assert after.files == before.files
+    assert after.policy("aap").thresholds.prompt < before.policy("aap").thresholds.prompt
+    printed = capsys.readouterr().out
+    assert main(["inspect", str(tmp_path)]) == 0
+    summary = capsys.readouterr().out
+    assert summary in printed and "have not been tested" in summary
