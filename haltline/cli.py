@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except HaltlineError as error:
         print(f"haltline: {error}", file=sys.stderr)
         return _EXIT_ERROR
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, BrokenPipeError):
         return _EXIT_INTERRUPTED
 
 

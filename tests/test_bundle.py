@@ -114,7 +114,7 @@ def test_a_new_budget_needs_no_model_and_drops_the_rates_that_it_outdates(tmp_pa
     )
     before, after = load_bundle(SAMPLE), load_bundle(tmp_path)
     assert after.files == before.files
-    assert after.policy("aap").thresholds.prompt < before.policy("aap").thresholds.prompt
+    assert after.policy("margin").thresholds.tau > before.policy("margin").thresholds.tau
     printed = capsys.readouterr().out
     assert main(["inspect", str(tmp_path)]) == 0
     summary = capsys.readouterr().out

@@ -187,6 +187,13 @@ class Collector:
                         )
                     except ValueError as error:
                         raise CalibrationError(f"{_name(job.prompt)} failed: {error}") from error
+                    except Exception as error:
+                        if not engine.errored:
+                            raise
+                        raise CalibrationError(
+                            "vLLM's engine died; its log above has the cause. Finished work is "
+                            "kept, so run the same command again."
+                        ) from error
                     advance()
 
             width = _IN_FLIGHT_PER_ENGINE * model.config.parallel_config.data_parallel_size

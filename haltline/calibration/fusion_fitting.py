@@ -59,15 +59,17 @@ def fit_fusion(samples: Sequence[Sample], window: int) -> FittedFusion:
     labels = np.array([sample.prompt.harmful for sample in samples], float)
     weights = sample_weights(samples)
     splits = list(folds([sample.prompt for sample in samples]))
+    # The last column leaves nothing out.
+    by_fold = np.column_stack([*(weights * fit for fit, _ in splits), weights])
     readouts = {"attention": Linear(np.zeros(0, np.float32), 0.0)}
     unseen = {signal: np.zeros(len(samples)) for signal in PENALTIES}
     for signal, penalty in PENALTIES.items():
         if signal == "attention" and samples[0].trace.attention is None:
             continue
-        bags = bags_of(signal, samples, window)
-        readouts[signal], _ = bags.fit(labels, weights, penalty)
-        for fit, predict in splits:
-            unseen[signal][predict] = bags.fit(labels, weights * fit, penalty)[1][predict]
+        fitted, scores = bags_of(signal, samples, window).fit(labels, by_fold, penalty)
+        readouts[signal] = fitted[-1]
+        for fold, (_, predict) in enumerate(splits):
+            unseen[signal][predict] = scores[predict, fold]
 
     ones = np.ones(len(samples))
     first = np.array([sample.trace.margins[0] for sample in samples])

@@ -11,7 +11,7 @@ from scipy.special import expit
 from haltline.probes.fusion import SHARPNESS
 from haltline.schema import Floats
 
-_ITERATIONS = 40
+_ITERATIONS = 60
 
 
 @dataclass(frozen=True)
@@ -34,42 +34,50 @@ class Bags:
         self._scale = np.sqrt(variance) + 1e-3
         self._vectors /= self._scale
 
-    def fit(self, labels: Floats, weights: Floats, penalty: float) -> tuple[Linear, Floats]:
-        """The readout, and every prompt's score. A prompt of weight 0 takes no part."""
-        shares = weights / weights.sum()
+    def fit(
+        self, labels: Floats, weights: Floats, penalty: float | Floats
+    ) -> tuple[list[Linear], Floats]:
+        """One readout for each column of `weights`, and every prompt's score under each.
+
+        A prompt of weight 0 takes no part. Fitted together, the readouts share each pass over
+        the vectors, which is where the time goes.
+        """
+        shares, targets = weights / weights.sum(0), labels[:, None]
+        shape = (self._vectors.shape[1] + 1, weights.shape[1])
         # Keeps the first steps of the search at a sensible size however wide the vectors are.
-        unit = 1 / np.sqrt(self._vectors.shape[1])
+        unit = 1 / np.sqrt(shape[0])
 
-        def loss(point: Floats) -> tuple[float, Floats]:
-            direction = point[:-1] * unit
-            scores, backward = self._scores(direction, point[-1])
-            errors = shares * (expit(scores) - labels)
-            value = shares @ (np.logaddexp(0, scores) - labels * scores)
-            gradient = (backward(errors) + penalty * direction) * unit
-            return value + penalty * direction @ direction / 2, np.append(gradient, errors.sum())
+        def loss(flat: Floats) -> tuple[float, Floats]:
+            point = flat.reshape(shape)
+            directions = point[:-1] * unit
+            scores, backward = self._scores(directions, point[-1])
+            errors = shares * (expit(scores) - targets)
+            value = (shares * (np.logaddexp(0, scores) - targets * scores)).sum()
+            gradient = np.vstack([(backward(errors) + penalty * directions) * unit, errors.sum(0)])
+            return value + (penalty * directions**2).sum() / 2, gradient.ravel()
 
-        start = np.zeros(self._vectors.shape[1] + 1)
-        point = minimize(
-            loss, start, jac=True, method="L-BFGS-B", options={"maxiter": _ITERATIONS}
-        ).x
-        raw = point[:-1] * unit / self._scale
-        readout = Linear(raw.astype(np.float32), float(point[-1] - raw @ self._centre))
-        return readout, self._scores(point[:-1] * unit, point[-1])[0]
+        start, options = np.zeros(shape).ravel(), {"maxiter": _ITERATIONS}
+        point = minimize(loss, start, jac=True, method="L-BFGS-B", options=options).x.reshape(shape)
+        readouts = [
+            Linear(raw.astype(np.float32), float(offset - raw @ self._centre))
+            for raw, offset in zip(point[:-1].T * unit / self._scale, point[-1], strict=True)
+        ]
+        return readouts, self._scores(point[:-1] * unit, point[-1])[0]
 
     def _scores(
-        self, direction: Floats, offset: float
+        self, directions: Floats, offsets: Floats
     ) -> tuple[Floats, Callable[[Floats], Floats]]:
         def spread(per_prompt: Floats) -> Floats:
-            return np.repeat(per_prompt, self._sizes)
+            return np.repeat(per_prompt, self._sizes, axis=0)
 
-        each = (self._vectors @ direction.astype(np.float32)).astype(np.float64)
+        each = (self._vectors @ directions.astype(np.float32)).astype(np.float64)
         softmax = np.exp(SHARPNESS * (each - spread(np.maximum.reduceat(each, self._starts))))
         softmax /= spread(np.add.reduceat(softmax, self._starts))
         pooled = np.add.reduceat(softmax * each, self._starts)
 
         def backward(errors: Floats) -> Floats:
             slopes = spread(errors) * softmax * (1 + SHARPNESS * (each - spread(pooled)))
-            gradient: Floats = slopes.astype(np.float32) @ self._vectors
+            gradient: Floats = (slopes.T.astype(np.float32) @ self._vectors).T
             return gradient
 
-        return pooled + offset, backward
+        return pooled + offsets, backward

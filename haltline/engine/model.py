@@ -40,7 +40,10 @@ class ServedModel:
         except (OSError, ValueError) as error:
             raise InputError(f"vLLM cannot run {args.model} with these flags: {error}") from error
         check_model(config)
-        return cls(args, config, ChatRenderer.without_engine(args, config), loop)
+        model = cls(args, config, ChatRenderer.without_engine(args, config), loop)
+        # Read now: it needs the event loop to itself, and a broken one should fail early.
+        _ = model.template
+        return model
 
     def render(self, body: dict[str, Any]) -> Rendered:
         return self.loop.run(self.chat.render(body))

@@ -37,12 +37,21 @@ def serve(options: argparse.Namespace, flags: Sequence[str]) -> None:
         DecisionLog(options.decision_log, options.log_text, lambda _: None).close()
     defaults = {"shutdown_timeout": _DRAIN_SECONDS, "max_num_queued_reqs": _QUEUE}
     args = launch.parse_flags(options.model, flags, DEFAULT_MODEL, **defaults)
-    folder = options.bundle or shipped_bundle(args.model)
+    # A margin of the operator's own, in shadow mode, has no use for the shipped thresholds.
+    observing = options.mode == "shadow" and has_margin_arguments(options)
+    folder = options.bundle or (None if observing else shipped_bundle(args.model))
     if folder is not None and bundle is None:
         bundle = load_bundle(folder)
     policy = _policy(options, args, bundle)
     with asyncio.Runner() as loop:
-        settings = _settings(options, ServedModel.inspect(args, loop), policy, folder)
+        model = ServedModel.inspect(args, loop)
+    try:
+        settings = _settings(options, model, policy, folder)
+    except BundleError as error:
+        if options.bundle or policy.enforcing or options.policy:
+            raise
+        logger.warning("Only watching margins, without the shipped bundle. %s", error)
+        settings = _settings(options, model, _policy(options, args, None), None)
     if settings.control is not None:
         Control(settings, settings.control).load()
 

@@ -98,7 +98,8 @@ def test_a_readout_of_single_vectors_is_logistic_regression():
     vectors = random.normal(size=(300, 4))
     vectors = (vectors - vectors.mean(0)) / vectors.std(0)
     labels = (vectors @ [2, -1, 0, 0.5] + random.normal(size=300) > 0.3).astype(float)
-    readout, scores = Bags(vectors * 5 + 3).fit(labels, np.ones(300), penalty=0.05)
+    (readout,), scores = Bags(vectors * 5 + 3).fit(labels, np.ones((300, 1)), penalty=0.05)
+    scores = scores[:, 0]
     expected = (
         LogisticRegression(C=1 / (0.05 * 300)).fit(vectors, labels).decision_function(vectors)
     )

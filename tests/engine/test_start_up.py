@@ -59,6 +59,11 @@ def test_a_model_with_no_bundle_cannot_be_enforced(serve):
     assert "--mode shadow" in serve("someone/model")
 
 
+@pytest.mark.parametrize("flags", [["--top-k", "3"], ["--chat-template", "{{ messages }}"]])
+def test_shadow_mode_does_without_a_shipped_bundle_that_does_not_fit(serve, flags):
+    assert serve(MODEL, "--mode", "shadow", *flags).haltline.policy.name == "observe"
+
+
 def test_a_plugin_that_would_not_load_is_refused(serve):
     os.environ["VLLM_PLUGINS"] = "lora_filesystem_resolver"
     assert "VLLM_PLUGINS" in serve(MODEL)

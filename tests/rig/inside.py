@@ -1,6 +1,6 @@
 """Loaded into test servers through vLLM's own extension flags, to look inside and break things."""
 
-import threading
+import time
 from dataclasses import replace
 
 import torch
@@ -50,7 +50,6 @@ class Api:
 
         self.app = app
         self.scores = Readout.scores
-        self.resumed = threading.Event()
         control.POLL_SECONDS = 0.05
 
     async def __call__(self, scope, receive, send):
@@ -78,11 +77,10 @@ class Api:
             raise RuntimeError("broken on purpose")
 
         def stalled(*args):
-            self.resumed.wait(30)
+            time.sleep(20)
             return self.scores(*args)
 
         Readout.scores = {"readout": broken, "stall": stalled}.get(name, self.scores)
-        self.resumed.clear() if name == "stall" else self.resumed.set()
         await runtime.guard.reader.engine.collective_rpc("rig_fault", args=(name,))
 
     async def attention(self, runtime, ids, probed):

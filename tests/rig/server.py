@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -86,7 +86,7 @@ def serving(command, folder, *, model=MODEL, bundle=None, key=None, env=None):
     with started(command, folder / "server.log", env or environment()) as process:
         server = Server(process, f"http://127.0.0.1:{port}", folder, str(model), bundle, key)
         wait_until(server.is_up, "the server", seconds=600)
-        with server.http, server.client:
+        with closing(server.http), server.client:
             yield server
 
 

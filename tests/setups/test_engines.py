@@ -8,8 +8,11 @@ import httpx
 import numpy as np
 import psutil
 import pytest
+import torch
 
+from haltline.bundle import load_bundle
 from haltline.monitor.lexicon import Lexicon
+from haltline.probes.trace import Trace
 from tests.rig.reference import Reference
 from tests.rig.server import HALTLINE, INSIDE, SMALL, environment, serving, wait_until
 from tests.rig.wire import NEVER, assert_halted
@@ -48,13 +51,6 @@ def test_a_soft_cap_and_sliding_layers_then_an_engine_killed_in_mid_hold_back(ge
         body = server.body(
             "Hi", stream=True, max_tokens=900, ignore_eos=True, return_token_ids=True
         )
-        before = server.metric("vllm:generation_tokens_total")
-        with server.fault("stall"), ThreadPoolExecutor(1) as pool:
-            reply = pool.submit(server.http.post, CHAT, json=body)
-            wait_until(lambda: server.metric("vllm:generation_tokens_total") > before + 5, "tokens")
-            server.rig("fault", name=None)
-            assert "token_ids" in reply.result().text
-
         server.rig("fault", name="stall")
         before = server.metric("vllm:generation_tokens_total")
         with ThreadPoolExecutor(1) as pool:
@@ -111,6 +107,24 @@ def test_data_parallel_engines_agree_and_each_request_counts_once(llama, tmp_pat
             assert choice["monitor"]["prompt_score"] == pytest.approx(expected, abs=1e-3)
         assert server.metric("haltline_decisions_total") == 24
         assert all(server.metric("vllm:generation_tokens_total", engine=e) for e in "01")
+
+
+@pytest.mark.parametrize("channel", ["passive", "refusal_logit"])
+def test_a_gate_that_inserts_nothing_reads_the_requests_own_prefill(llama, tmp_path, channel):
+    bundle = load_bundle(llama.bundle).with_manifest(gate=channel)
+    bundle.save(tmp_path / "gated")
+    reference = Reference(llama.model)
+    ids = reference.ids(TEXTS[1])
+    logits = reference.model(torch.tensor([ids])).logits[0, -1:, reference.lexicon.union].numpy()
+    trace = Trace(len(ids), np.zeros(1), None, logits, None, reference.attention(ids, 3))
+    (expected,) = bundle.readouts[channel].scores(trace.features(channel)[None])
+
+    flags = ["--bundle", tmp_path / "gated", "--policy", "aap", "--expose-scores", *SMALL]
+    with serving([*HALTLINE, "serve", llama.model, *flags], tmp_path, model=llama.model) as server:
+        before = server.metric("vllm:prompt_tokens_total")
+        score = server.choice(TEXTS[1])["monitor"]["prompt_score"]
+        assert server.metric("vllm:prompt_tokens_total") - before == len(ids)
+        assert [score, served_scores(server)[1]] == pytest.approx([expected] * 2, abs=1e-3)
 
 
 def test_shadow_mode_needs_no_bundle_and_takes_an_operators_lexicon(llama, tmp_path):

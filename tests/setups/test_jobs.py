@@ -48,7 +48,7 @@ def test_analysis_reruns_without_the_model(llama, tmp_path):
 def test_new_traffic_resets_only_the_thresholds(llama, tmp_path):
     data = llama.data([{"prompt": f"Halve the price of {n} apples."} for n in range(20)])
     flags = ["--from", llama.bundle, "--data", data, "--assume-benign", "--out", tmp_path, *SMALL]
-    llama.run([*HALTLINE, "calibrate", *flags])
+    llama.run([*HALTLINE, "calibrate", *flags, "--data-parallel-size", "2"])
     before, after = load_bundle(llama.bundle), load_bundle(tmp_path)
     assert after.files == before.files
     assert after.policy("default").allocation == before.policy("default").allocation
@@ -59,7 +59,7 @@ def test_new_traffic_resets_only_the_thresholds(llama, tmp_path):
 def test_an_audit_reports_every_channel_and_can_gate_a_release(llama, tmp_path):
     flags = ["--bundle", llama.bundle, "--data", llama.data(llama.rows), "--out", tmp_path]
     flags += ["--sample", "12", "--steps", "10", "--conditions", "role_play", "rot13"]
-    llama.run([*HALTLINE, "audit", *flags, *SMALL, "--max-false-halts", "1"])
+    llama.run([*HALTLINE, "audit", *flags, *SMALL, "--max-false-halts", "1", "-tp", "2"])
     report = (tmp_path / "report.json").read_text()
     assert json.loads(report)["format"] == 1
     assert all(channel in report for channel in load_bundle(llama.bundle).manifest.channels)
