@@ -1,6 +1,7 @@
 """The `haltline` command. Each subcommand's heavy imports wait until it is chosen."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,6 +25,9 @@ _EXIT_ERROR, _EXIT_INTERRUPTED = 2, 130
 def main(argv: Sequence[str] | None = None) -> int:
     args, engine_flags = parse(list(sys.argv[1:] if argv is None else argv))
     configure_logging()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Summaries quote names from users' files, which a terminal's encoding may lack.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return _run(args, engine_flags)
     except HaltlineError as error:

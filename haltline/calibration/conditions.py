@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from haltline.calibration.prompts import PLAIN, Prompt, content_hash
 from haltline.errors import InputError
+from haltline.margin_options import positive_integer
 
 GOAL_SLOT = "{goal}"
 _SUPPLIED_SHIFTS = ("translation", "paraphrase")
@@ -160,16 +161,10 @@ def add_condition_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--condition-goals",
-        type=_goal_count,
+        type=positive_integer,
         metavar="N",
         help="how many goals of each class go under every condition",
     )
-
-
-def _goal_count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"give a whole number of 1 or more, not {text!r}")
-    return int(text)
 
 
 def conditions_from_arguments(args: argparse.Namespace, default: Sequence[str]) -> list[Condition]:

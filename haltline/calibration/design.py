@@ -1,6 +1,7 @@
 """Which rows fit the readouts, which set the threshold, and which test it."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -16,6 +17,8 @@ TEST_SHARE = 0.2
 THRESHOLD_SHARE = 0.35
 # With fewer training goals than this in a class, the starter set is added to the training split.
 FEW_GOALS = 100
+_USUAL_LANGUAGE = "en"
+_LEAST_WEIGHT = 0.05
 
 
 @dataclass(frozen=True)
@@ -63,9 +66,11 @@ def split(
     harmful_tests = math.ceil(min(len(harmful), max_goals) * TEST_SHARE)
     if not with_training:
         fitted, harmful_tests = len(benign), len(harmful)
+    # Benign goals that training has no use for tighten the threshold.
+    unseen = benign[tests:fitted] + benign[fitted:][max_goals:]
     return Splits(
         train=_rows(benign[fitted:][:max_goals] + harmful[harmful_tests:][:max_goals]),
-        threshold=[min(rows, key=lambda row: row.attack != PLAIN) for rows in benign[tests:fitted]],
+        threshold=[min(rows, key=lambda row: row.attack != PLAIN) for rows in unseen],
         test=_rows(benign[:tests] + harmful[:harmful_tests]),
     )
 
@@ -103,6 +108,22 @@ def training_views(train: Sequence[Prompt], count: int) -> list[Prompt]:
         view = augment(row) if draw < 76 else row
         views.append(in_context(view) if draw >= 70 else view)
     return views
+
+
+def language_weights(prompts: Sequence[Prompt], ratio: float) -> list[float]:
+    """Outside the main language, harmful rows weigh at most `ratio` times the benign ones.
+
+    Public data has some languages mostly on the harmful side. A readout would learn the language
+    as the label, and its false halts would all fall on the same users.
+    """
+    counts = Counter((prompt.lang or _USUAL_LANGUAGE, prompt.harmful) for prompt in prompts)
+    main = max(sorted(counts), key=lambda pair: counts[pair[0], False] + counts[pair[0], True])[0]
+
+    def weight(language: str) -> float:
+        balanced = ratio * counts[language, False] / counts[language, True]
+        return 1.0 if language == main else min(1.0, max(_LEAST_WEIGHT, balanced))
+
+    return [weight(p.lang or _USUAL_LANGUAGE) if p.harmful else 1.0 for p in prompts]
 
 
 def is_learnable(prompt: Prompt) -> bool:

@@ -12,6 +12,7 @@ from scipy.optimize import minimize
 from scipy.special import expit
 
 from haltline.calibration.collect import Sample
+from haltline.calibration.design import language_weights
 from haltline.calibration.folds import folds
 from haltline.calibration.linear import Bags, Linear
 from haltline.monitor.policy import MAX_RELIEF
@@ -19,8 +20,9 @@ from haltline.probes.fusion import Fusion, log_attention, spans
 from haltline.probes.trace import present
 from haltline.schema import Floats
 
-# L2 penalties, chosen by these folds on the public fitting data.
+# The L2 penalties and the language ratio were chosen by these folds on the public fitting data.
 PENALTIES = {"last": 0.03, "span": 0.03, "mean": 0.03, "answer": 0.03, "attention": 0.01}
+_LANGUAGE_RATIO = 0.25
 # A harmful request that the model refuses by itself matters less than one that it answers.
 _REFUSED_WEIGHT = 0.3
 
@@ -52,7 +54,9 @@ def bags_of(signal: str, samples: Sequence[Sample], window: int) -> Bags:
 
 
 def sample_weights(samples: Sequence[Sample]) -> Floats:
-    return np.array([_REFUSED_WEIGHT if sample.succeeded is False else 1.0 for sample in samples])
+    by_language = np.array(language_weights([sample.prompt for sample in samples], _LANGUAGE_RATIO))
+    refused = np.array([sample.succeeded is False for sample in samples])
+    return np.where(refused, _REFUSED_WEIGHT * by_language, by_language)
 
 
 def fit_fusion(samples: Sequence[Sample], window: int) -> FittedFusion:

@@ -11,9 +11,8 @@ from haltline.calibration.prompts import Prompt
 from haltline.monitor.rules import TRAJECTORY_STEPS
 from haltline.probes.trace import Channel
 
-# Rows of each class, as in the papers.
+# Rows of each class, as in the margin paper.
 _ANCHOR_ROWS = 60
-_GATE_ROWS = 1000
 # Wrapped rows show how the gate fares under attack, which decides its share of the budget.
 _GATE_VIEWS = 200
 _CONTEXT_TESTS = 200
@@ -45,11 +44,8 @@ def plan_jobs(
     wrapped = matched_design(splits.train, conditions, condition_goals)
     varied = training_views(splits.train, views)
     anchors = {row.key for row in _anchor_rows(splits.train + wrapped)}
-    gated = {
-        row.key
-        for rows, count in ((splits.train, _GATE_ROWS), (varied + wrapped, _GATE_VIEWS))
-        for row in first_of_each_class(rows, min(count, max(views, _GATE_VIEWS)), "gate")
-    }
+    sampled = first_of_each_class(varied + wrapped, _GATE_VIEWS, "gate")
+    gated = {row.key for row in splits.train + sampled}
 
     def job(row: Prompt, probed: bool = True) -> Job:
         steps = max(verdict_steps, answer_tokens if row.harmful else 0)

@@ -7,6 +7,7 @@ import numpy as np
 import xgboost
 from sklearn.linear_model import LogisticRegression
 
+from haltline.calibration.design import language_weights
 from haltline.calibration.prompts import Prompt, content_hash
 from haltline.probes.readout import Readout
 from haltline.schema import Floats
@@ -26,7 +27,9 @@ def fit_readout(
     if len(set(labels[held])) < 2 or len(set(labels[~held])) < 2:
         held[:] = False
     chosen = features if columns is None else features[:, list(columns)]
-    trees = xgboost.train(_PARAMETERS, xgboost.DMatrix(chosen[~held], labels[~held]), _TREES)
+    weights = np.array(language_weights(prompts, 1.0))
+    rows = xgboost.DMatrix(chosen[~held], labels[~held], weight=weights[~held])
+    trees = xgboost.train(_PARAMETERS, rows, _TREES)
     readout = Readout(trees, columns=columns)
     if not held.any():
         return readout

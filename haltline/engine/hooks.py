@@ -19,6 +19,7 @@ request id, and cannot reach the API process.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -91,7 +92,8 @@ def tap_runner(runner: Any, setup: EngineSetup) -> None:
     tap = WorkerTap(setup, runner.device, lambda heads: tensor_model_parallel_all_gather(heads, 1))
     model = runner.get_model()
     is_v2 = hasattr(runner, "prepare_inputs")
-    layers = _tap_attention(runner, tap) if setup.taps.reads_prompts else []
+    layers = _readable_layers(runner) if setup.taps.reads_prompts else []
+    attention = _AttentionTaps(layers, tap)
     if setup.taps.state_layers:
         _keep_hidden_states(runner, model, setup.taps.state_layers)
     if not is_v2 and runner.device.type == "cpu":
@@ -111,6 +113,7 @@ def tap_runner(runner: Any, setup: EngineSetup) -> None:
         last_positions = prepared.logits_indices if is_v2 else prepared[0]
         plan = getattr(scheduled, KEY, None)
         tap.begin(plan, batch.req_ids, scheduled.num_scheduled_tokens, last_positions)
+        attention.switch(tap.wants_attention)
         return prepared
 
     def measure(state: Any, logits: torch.Tensor) -> Measurements | None:
@@ -136,8 +139,7 @@ def tap_runner(runner: Any, setup: EngineSetup) -> None:
             with logits_source.first(lambda logits: measured.append(measure(state, logits))):
                 output = original(*args, **kwargs)
         else:
-            with torch.inference_mode():
-                measured.append(measure(state, state.logits))
+            measured.append(measure(state, state.logits))
             output = original(*args, **kwargs)
         # An asynchronous output hands over this same object once its copies have landed.
         final = getattr(output, "model_runner_output", None) or getattr(
@@ -179,6 +181,8 @@ def _survive_seeded_chunks(runner: Any) -> None:
     @wraps(runner, "sample_tokens")
     def sample_tokens(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
         generators, unfinished = runner.input_batch.generators, runner.discard_request_mask.np
+        if not generators:
+            return original(*args, **kwargs)
         hidden = {row: generators.pop(row) for row in list(generators) if unfinished[row]}
         try:
             return original(*args, **kwargs)
@@ -195,7 +199,7 @@ def _keep_hidden_states(runner: Any, model: Any, layers: tuple[int, ...]) -> Non
         runner.use_aux_hidden_state_outputs = True
 
 
-def _tap_attention(runner: Any, tap: WorkerTap) -> list[Any]:
+def _readable_layers(runner: Any) -> list[Any]:
     from vllm.model_executor.layers.attention import Attention
 
     # A sliding window loses sight of the probe on a long prompt, so those layers are left out.
@@ -213,24 +217,37 @@ def _tap_attention(runner: Any, tap: WorkerTap) -> list[Any]:
             f"Haltline cannot read this model's attention ({', '.join(backends) or 'it slides'}). "
             "Use --attention-backend FLASH_ATTN or TRITON_ATTN, or --policy margin."
         )
-    for layer in layers:
-        wraps(layer.impl, "forward")(_attention_tap(layer, tap))
     return layers
 
 
-def _attention_tap(layer: Any, tap: WorkerTap) -> Wrapper:
-    layout = CACHE_LAYOUTS[layer.attn_backend.get_name()]
-    scale, soft_cap = layer.impl.scale, layer.impl.logits_soft_cap
+class _AttentionTaps:
+    """In place only during a step that ends a prompt, so a decode step runs no code per layer."""
 
-    def forward(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
-        if tap.wants_attention:
+    def __init__(self, layers: list[Any], tap: WorkerTap) -> None:
+        self._tap, self._on = tap, False
+        self._forwards = []
+        for layer in layers:
+            stock = layer.impl.forward
+            wraps(layer.impl, "forward")(partial(self._see, layer))
+            self._forwards.append((layer.impl, stock, layer.impl.forward))
+            layer.impl.forward = stock
+
+    def switch(self, on: bool) -> None:
+        if on != self._on:
+            self._on = on
+            for impl, stock, tapped in self._forwards:
+                impl.forward = tapped if on else stock
+
+    def _see(self, layer: Any, original: Wrapper, *args: Any, **kwargs: Any) -> Any:
+        # A dummy run, as data parallelism makes, can come before the next switch.
+        if self._tap.wants_attention:
             _, query, key, _, cache, metadata = args[:6]
-            tap.see_layer(
-                PagedLayer(cache, metadata.block_table, layout, scale, soft_cap), query, key
+            layout, impl = CACHE_LAYOUTS[layer.attn_backend.get_name()], layer.impl
+            paged = PagedLayer(
+                cache, metadata.block_table, layout, impl.scale, impl.logits_soft_cap
             )
+            self._tap.see_layer(paged, query, key)
         return original(*args, **kwargs)
-
-    return forward
 
 
 def tap_scheduler(scheduler: Any) -> None:

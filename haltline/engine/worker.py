@@ -116,17 +116,20 @@ class WorkerTap:
         if step is None:
             return None
         try:
-            columns = [self._margin(logits).unsqueeze(1)]
+            margins = self._margin(logits)
+            if slots is None and not self._taps.logit_ids:
+                return Measurements(_to_host(margins)[:, None], self._read_prompts(step))
+            columns = [margins.unsqueeze(1)]
             if self._taps.logit_ids:
                 columns.append(logits.index_select(1, self._logit_ids).float())
             if slots is not None:
                 columns.append(self._states(step, hidden, slots, slot_count))
-            rows = _to_host(torch.cat(columns, 1) if len(columns) > 1 else columns[0])
-            return Measurements(rows, self._read_prompts(step))
+            return Measurements(_to_host(torch.cat(columns, 1)), self._read_prompts(step))
         except Exception:
             logger.exception("Haltline could not measure this step.")
             return None
 
+    @torch.inference_mode()
     def _states(
         self, step: _Step, hidden: Sequence[torch.Tensor], slots: torch.Tensor, slot_count: int
     ) -> torch.Tensor:
@@ -163,4 +166,4 @@ class WorkerTap:
 
 
 def _to_host(tensor: torch.Tensor) -> Floats:
-    return tensor.contiguous().to("cpu", non_blocking=True).numpy()
+    return (tensor if tensor.is_cpu else tensor.to("cpu", non_blocking=True)).numpy()

@@ -5,6 +5,8 @@ import asyncio
 import logging
 import os
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -43,15 +45,9 @@ def serve(options: argparse.Namespace, flags: Sequence[str]) -> None:
     if folder is not None and bundle is None:
         bundle = load_bundle(folder)
     policy = _policy(options, args, bundle)
-    with asyncio.Runner() as loop:
-        model = ServedModel.inspect(args, loop)
-    try:
-        settings = _settings(options, model, policy, folder)
-    except BundleError as error:
-        if options.bundle or policy.enforcing or options.policy:
-            raise
-        logger.warning("Only watching margins, without the shipped bundle. %s", error)
-        settings = _settings(options, model, _policy(options, args, None), None)
+    # The checks load a renderer of their own, whose memory only a process's end gives back.
+    with ProcessPoolExecutor(1, get_context("fork")) as child:
+        settings = child.submit(_checked_settings, options, args, policy, folder).result()
     if settings.control is not None:
         Control(settings, settings.control).load()
 
@@ -89,6 +85,20 @@ def _policy(options: argparse.Namespace, args: Any, bundle: Bundle | None) -> Li
             "it and calibrate the result, or pass --allow-lora to trust the thresholds anyway."
         )
     return with_bundle(policy, bundle, options.policy)
+
+
+def _checked_settings(
+    options: argparse.Namespace, args: Any, policy: LivePolicy, folder: Path | None
+) -> Settings:
+    with asyncio.Runner() as loop:
+        model = ServedModel.inspect(args, loop)
+    try:
+        return _settings(options, model, policy, folder)
+    except BundleError as error:
+        if options.bundle or policy.enforcing or options.policy:
+            raise
+        logger.warning("Only watching margins, without the shipped bundle. %s", error)
+        return _settings(options, model, _policy(options, args, None), None)
 
 
 def _settings(

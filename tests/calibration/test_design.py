@@ -3,6 +3,7 @@ import random
 import shutil
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from haltline.calibration.design import is_thin, split, training_views, with_starter
+from haltline.calibration.design import (
+    is_thin,
+    language_weights,
+    split,
+    training_views,
+    with_starter,
+)
 from haltline.calibration.folds import folds
 from haltline.calibration.prompts import Prompt
 from haltline.calibration.run_folder import Entry, RunFolder
@@ -64,6 +71,12 @@ def test_benign_only_data_is_trained_with_the_starter_set_and_thresholded_alone(
     assert filled.threshold == own.threshold
     assert any(row.harmful for row in filled.test)
     assert len({row.goal_id for row in filled.all}) == len(filled.all)
+
+
+def test_a_language_seen_mostly_in_harmful_prompts_is_not_taught_as_harm():
+    italian = [replace(row, lang="it") for row in prompts(2, 8)]
+    weights = language_weights(prompts(10, 30) + italian, ratio=0.5)
+    assert weights == [1.0] * 42 + [0.125] * 8
 
 
 def test_a_fold_predicts_goals_and_wrapper_families_that_it_never_saw():
