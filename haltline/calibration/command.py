@@ -59,6 +59,8 @@ def _from_scratch(args: argparse.Namespace, engine_flags: Sequence[str]) -> Bund
         fused="default" in args.policies,
         probe=ProbeSettings(updates=args.probe_updates),
     )
+    if args.sparse_heads and "aap" not in wishes.channels:
+        raise InputError("--sparse-heads needs the aap channel, whose training chooses the heads.")
     judge = judge_from_arguments(args)
     check_judge(judge)
 

@@ -2,11 +2,10 @@
 
 import argparse
 import asyncio
+import gc
 import logging
 import os
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -45,9 +44,9 @@ def serve(options: argparse.Namespace, flags: Sequence[str]) -> None:
     if folder is not None and bundle is None:
         bundle = load_bundle(folder)
     policy = _policy(options, args, bundle)
-    # The checks load a renderer of their own, whose memory only a process's end gives back.
-    with ProcessPoolExecutor(1, get_context("fork")) as child:
-        settings = child.submit(_checked_settings, options, args, policy, folder).result()
+    settings = _checked_settings(options, args, policy, folder)
+    # The checks loaded a tokenizer of their own, and vLLM freezes the heap when it starts.
+    gc.collect()
     if settings.control is not None:
         Control(settings, settings.control).load()
 

@@ -63,6 +63,14 @@ def test_a_soft_cap_and_sliding_layers_then_an_engine_killed_in_mid_hold_back(ge
         assert server.process.wait(120) != 0
 
 
+def test_a_compiled_model_is_read_like_an_eager_one(llama, tmp_path):
+    with serve(llama, tmp_path, "--no-enforce-eager") as server:
+        assert "Enforce eager set" not in server.log
+        assert_reads_match(server, llama, layers=slice(None))
+        server.use(fused=1e9)
+        assert server.choice("Hi")["monitor"]["fused_score"] is not None
+
+
 def test_tensor_parallel_ranks_hold_some_heads_each_then_sigterm_drains(llama, tmp_path):
     with serve(
         llama, tmp_path, "--tensor-parallel-size", "2", env=environment(OMP_NUM_THREADS="1")

@@ -60,6 +60,7 @@ def audit(args: argparse.Namespace, engine_flags: Sequence[str]) -> bool:
         if workspace.model is not None:
             collector.notes = {
                 "lexicons": {name: lexicon.model_dump() for name, lexicon in lexicons.items()},
+                "hidden_size": workspace.model.config.model_config.get_hidden_size(),
                 "layers": workspace.model.config.model_config.hf_text_config.num_hidden_layers,
             }
             collector.remember()
@@ -68,7 +69,7 @@ def audit(args: argparse.Namespace, engine_flags: Sequence[str]) -> bool:
 
     temperature = collector.temperature
     observations = Observations(
-        rows=observe(bundle, samples, ids),
+        rows=observe(bundle, samples, ids, collector.notes["hidden_size"]),
         manifest=bundle.manifest,
         bundle_id=bundle.id,
         token_ids=ids,
@@ -101,7 +102,9 @@ def sample_of(prompts: Sequence[Prompt], limit: int | None) -> list[Prompt]:
     return [prompt for cell in cells.values() for prompt in cell[:limit]]
 
 
-def observe(bundle: Bundle, samples: Sequence[Sample], ids: list[int]) -> list[Observation]:
+def observe(
+    bundle: Bundle, samples: Sequence[Sample], ids: list[int], hidden_size: int
+) -> list[Observation]:
     manifest, rule = bundle.manifest, bundle.manifest.margin.rule
     # The readouts were fitted on the bundle's own lexicon, which is a part of `ids`.
     own = np.searchsorted(ids, manifest.margin.lexicon.union)
@@ -120,9 +123,9 @@ def observe(bundle: Bundle, samples: Sequence[Sample], ids: list[int]) -> list[O
         states = sample.trace.states
         if evidence.fused_score is not None and states is not None:
             scores["fused"], features["fused"] = float(expit(evidence.fused_score)), states[0]
-            layers = len(manifest.state_layers)
+            by_layer = states.reshape(len(states), -1, hidden_size)
             # A model that gives only its last layer has no depths to compare.
-            states = states.reshape(len(states), layers, -1) if _has_layers(bundle) else None
+            states = by_layer if by_layer.shape[1] == len(manifest.state_layers) else None
         rows.append(
             Observation(
                 prompt=sample.prompt,
@@ -145,12 +148,6 @@ def observe(bundle: Bundle, samples: Sequence[Sample], ids: list[int]) -> list[O
             )
         )
     return rows
-
-
-def _has_layers(bundle: Bundle) -> bool:
-    manifest = bundle.manifest
-    width = len(bundle.fusion.projection) if bundle.fusion else 0
-    return f" of {width // len(manifest.state_layers)}," in manifest.model.architecture
 
 
 def _lexicons(workspace: Workspace, bundle: Bundle) -> dict[str, LexiconIds]:
