@@ -41,6 +41,10 @@ class ChatRenderer:
             )
         )
 
+    def close(self) -> None:
+        """Its threads would keep its copies of the tokenizer alive."""
+        self._renderer.renderer.shutdown()
+
     @property
     def tokenizer(self) -> Any:
         return self._renderer.renderer.tokenizer

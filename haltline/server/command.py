@@ -98,6 +98,8 @@ def _checked_settings(
             raise
         logger.warning("Only watching margins, without the shipped bundle. %s", error)
         return _settings(options, model, _policy(options, args, None), None)
+    finally:
+        model.chat.close()
 
 
 def _settings(
