@@ -2,6 +2,7 @@ import json
 import socket
 import threading
 import time
+from contextlib import suppress
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -35,7 +36,8 @@ class Handler(BaseHTTPRequestHandler):
             for name, value in {"Content-Length": len(text.encode()), **headers}.items():
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(text.encode())
+            with suppress(ConnectionError):  # The judge may already have given up.
+                self.wfile.write(text.encode())
 
     def log_message(self, *args):
         pass
