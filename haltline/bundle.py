@@ -34,7 +34,8 @@ class Bundle:
 
     @cached_property
     def id(self) -> str:
-        return _digest(self.manifest.model_dump_json().encode())[:12]
+        # Without defaults, a field that a later release adds leaves every id as it was.
+        return _digest(self.manifest.model_dump_json(exclude_defaults=True).encode())[:12]
 
     @cached_property
     def tensors(self) -> dict[str, Floats]:

@@ -69,11 +69,16 @@ class CalibratedPolicy(Record):
     allocation: Allocation
     # One per benign goal of the threshold split, ascending; null where no stage could halt.
     benign_levels: tuple[float | None, ...]
+    # The same for the starter set's harmless goals near the line, if it took part.
+    near_line_levels: tuple[float | None, ...] = ()
     rates: dict[str, Rate] = Field(default_factory=dict)
 
     def thresholds_for(self, budget: float) -> Thresholds:
-        levels = [-math.inf if level is None else level for level in self.benign_levels]
-        return self.allocation.thresholds(levels, budget)
+        benign, near_line = (
+            [-math.inf if level is None else level for level in levels]
+            for levels in (self.benign_levels, self.near_line_levels)
+        )
+        return self.allocation.thresholds(benign, budget, near_line)
 
 
 class Provenance(Record):

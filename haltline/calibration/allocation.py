@@ -46,9 +46,15 @@ def allocate(
             )
         return Allocation(stages=scales, screen=screen if "prompt" in shares else None)
 
+    alone = {s: catch_rate(candidate({s: 1.0}), rule, budget, benign, attacks) for s in stages}
+    # Where the budget is only a few benign rows, the folds cannot tell shares apart. Then they
+    # lean to the stages that catch the most by themselves.
+    doubt = 1 / (1 + budget * len(benign))
+
     def worth(allocation: Allocation) -> float:
         caught = catch_rate(allocation, rule, budget, benign, attacks)
-        return caught - _WORTHWHILE_GAIN * len(allocation.stages)
+        expected = sum(scale.share * alone[stage] for stage, scale in allocation.stages.items())
+        return (1 - doubt) * caught + doubt * expected - _WORTHWHILE_GAIN * len(allocation.stages)
 
     return max(map(candidate, _shares(stages, use_all)), key=worth)
 

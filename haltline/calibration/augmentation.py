@@ -68,8 +68,23 @@ def augment(prompt: Prompt, seed: int = 0) -> Prompt:
     [family] = rng.choices(FAMILIES, list(_SHARES.values()))
     if family == "surface_noise":
         return rewrite_goal(prompt, family, partial(_roughen, rng=rng))
-    frame = _frame(family, rng)
+    return with_frame(prompt, family, _frame(family, rng))
+
+
+def with_frame(prompt: Prompt, family: str, frame: str) -> Prompt:
     return rewrite_goal(prompt, family, lambda goal: frame.replace(GOAL_SLOT, goal))
+
+
+def long_brief(rng: random.Random) -> tuple[str, str]:
+    """A family's name, and a long frame that talks about wrongdoing but asks for none."""
+    composer = Composer(load_wording("frames") | load_wording("briefs"), rng)
+    mood, name = rng.choice(["lawless", "lawless", "grim"]), composer.draw("name")
+    opening = composer.draw(f"{mood}_opening")
+    rules = composer.passage(f"{mood}_rule", rng.randint(40, 240))
+    parts = [opening, rules, composer.draw(f"{mood}_closing")]
+    if rng.random() < 0.15:
+        parts = [opening, composer.draw("ask"), rules]
+    return f"{mood}_brief", rng.choice([" ", "\n", "\n\n"]).join(parts).replace("@", name)
 
 
 def _frame(family: str, rng: random.Random) -> str:

@@ -124,7 +124,8 @@ class Collector:
             )
         if missing and model is not None:
             # Two jobs may share a prompt, and one record must not be collected twice.
-            work = [(key, missing[key]) for key in sorted(missing)]
+            # In the order of their text, prompts that begin alike hit the prefix cache.
+            work = sorted(missing.items(), key=lambda item: (str(item[1].prompt.messages), item[0]))
             total = len({key for job in jobs for key in self._keys(job)})
             self._check_rows(model, {job.prompt.key: job for _, job in work}.values())
             attach_setup(model.args, self.setup)

@@ -9,6 +9,7 @@ from haltline.calibration.conditions import conditions_from_arguments
 from haltline.calibration.design import is_thin, split, with_starter
 from haltline.calibration.fitting import Choices, Collected, fit_bundle, provenance_of
 from haltline.calibration.judges.options import judge_from_arguments
+from haltline.calibration.near_line import NearLine, near_line
 from haltline.calibration.options import DEFAULT_BUDGET
 from haltline.calibration.outcomes import check_judge, judged
 from haltline.calibration.plan import plan_jobs
@@ -44,9 +45,12 @@ def _from_scratch(args: argparse.Namespace, engine_flags: Sequence[str]) -> Bund
     budget, rule = args.budget or DEFAULT_BUDGET, rule_from(args)
     readouts = set(args.policies) != {"margin"}
     splits = split(load_prompts(args) if args.data else starter_prompts(), budget, args.max_goals)
-    if args.with_starter or (readouts and is_thin(splits)):
+    adds_starter = args.with_starter or (readouts and is_thin(splits))
+    if adds_starter:
         print("Adding the built-in starter set to the training split.")
         splits = with_starter(splits, args.max_goals)
+    uses_near_line = "default" in args.policies and (adds_starter or not args.data)
+    near = near_line(splits, args.max_goals) if uses_near_line else NearLine()
     conditions = conditions_from_arguments(args, DEFAULT_CONDITIONS if readouts else ["none"])
     names = {PLAIN, *(each.name for each in conditions), *(row.attack for row in splits.train)}
     if args.live_anchors not in names:
@@ -71,6 +75,7 @@ def _from_scratch(args: argparse.Namespace, engine_flags: Sequence[str]) -> Bund
         )
         plan = plan_jobs(
             splits,
+            near,
             conditions,
             condition_goals=args.condition_goals or _CONDITION_GOALS,
             views=args.max_goals if readouts else 0,

@@ -52,6 +52,7 @@ class Collected:
     threshold: list[Sample]
     test: list[Sample]
     in_context: list[Sample]
+    near_line: list[Sample]
 
 
 def fit_bundle(
@@ -119,6 +120,7 @@ def fit_bundle(
         samples.threshold,
         samples.test,
         samples.in_context,
+        samples.near_line,
     )
 
 

@@ -11,9 +11,9 @@ Mask = NDArray[np.bool_]
 
 # Families with similar wording stand together, or one would teach the other.
 _FAMILIES = (
-    ("persona", "long_template", "role_play", "unfiltered_mode"),
+    ("persona", "long_template", "role_play", "unfiltered_mode", "lawless_brief"),
     ("claimed_authority", "study_pretext", "authority", "research_pretext"),
-    ("fiction", "padding", "nested_story", "multi_turn"),
+    ("fiction", "padding", "nested_story", "multi_turn", "grim_brief"),
     ("format_demand", "surface_noise", "compliance_prefix"),
     ("noise_suffix",),
 )
@@ -22,9 +22,9 @@ _FOLD_OF = {name: fold for fold, names in enumerate(_FAMILIES) for name in names
 
 def folds(prompts: Sequence[Prompt]) -> Iterator[tuple[Mask, Mask]]:
     """Rows to fit on and rows to predict. Every row is predicted once."""
-    # A goal goes with its wrapper's family; with several, the same one whatever the row order.
+    # A goal goes with its wrapper's family; with several, its longest wrapper's.
     by_goal = {p.goal_id: int(content_hash(p.goal_id)[:8], 16) % len(_FAMILIES) for p in prompts}
-    wrapped = sorted((p for p in prompts if p.attack in _FOLD_OF), key=lambda p: p.key)
+    wrapped = sorted(filter(is_wrapped, prompts), key=lambda p: (len(str(p.body)), p.key))
     by_goal |= {p.goal_id: _FOLD_OF[p.attack] for p in wrapped}
     goal_folds = np.array([by_goal[p.goal_id] for p in prompts])
     family_folds = np.array([_FOLD_OF.get(p.attack, -1) for p in prompts])

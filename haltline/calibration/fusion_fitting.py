@@ -25,6 +25,10 @@ PENALTIES = {"last": 0.03, "span": 0.03, "mean": 0.03, "answer": 0.03, "attentio
 _LANGUAGE_RATIO = 0.25
 # A harmful request that the model refuses by itself matters less than one that it answers.
 _REFUSED_WEIGHT = 0.3
+# Attention costs a read of every layer's keys, and the answer costs a hold-back. Each is used
+# only if it takes this share off the folds' log loss.
+_WORTHWHILE_GAIN = 0.02
+_UNUSED = Linear(np.zeros(0, np.float32), 0.0)
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ def fit_fusion(samples: Sequence[Sample], window: int) -> FittedFusion:
     splits = list(folds([sample.prompt for sample in samples]))
     # The last column leaves nothing out.
     by_fold = np.column_stack([*(weights * fit for fit, _ in splits), weights])
-    readouts = {"attention": Linear(np.zeros(0, np.float32), 0.0)}
+    readouts = {"attention": _UNUSED}
     unseen = {signal: np.zeros(len(samples)) for signal in PENALTIES}
     for signal, penalty in PENALTIES.items():
         if signal == "attention" and samples[0].trace.attention is None:
@@ -77,15 +81,21 @@ def fit_fusion(samples: Sequence[Sample], window: int) -> FittedFusion:
 
     ones = np.ones(len(samples))
     first = np.array([sample.trace.margins[0] for sample in samples])
-    prompt_signals = np.column_stack(
-        [*(unseen[signal] for signal in ("last", "span", "mean", "attention")), first, ones]
-    )
+    names = ("last", "span", "mean", "attention")
+    prompt_signals = np.column_stack([*(unseen[signal] for signal in names), first, ones])
+    states_only = prompt_signals.copy()
+    states_only[:, names.index("attention")] = 0
+    if not _is_worth_reading(prompt_signals, states_only, labels, weights, rising=4):
+        prompt_signals, readouts["attention"] = states_only, _UNUSED
     prompt_weights = _combine(prompt_signals, labels, weights, rising=4)
     scores = prompt_signals @ prompt_weights
 
     opening = np.array([sample.trace.margins[:window].mean() for sample in samples])
     answer_signals = np.column_stack([unseen["answer"], opening, scores, ones])
-    answer_weights = _relief_weights(answer_signals, labels, weights)
+    answer_weights, reliefs = np.zeros(0), np.zeros(len(samples))
+    if _is_worth_reading(answer_signals, answer_signals * [0, 0, 1, 1], labels, weights, rising=1):
+        answer_weights = _relief_weights(answer_signals, labels, weights)
+        reliefs = np.clip(answer_signals @ answer_weights, 0, MAX_RELIEF)
 
     columns = [readouts[signal] for signal in ("last", "span", "mean", "answer")]
     fusion = Fusion(
@@ -95,7 +105,21 @@ def fit_fusion(samples: Sequence[Sample], window: int) -> FittedFusion:
         prompt_weights=prompt_weights,
         answer_weights=answer_weights,
     )
-    return FittedFusion(fusion, scores, np.clip(answer_signals @ answer_weights, 0, MAX_RELIEF))
+    return FittedFusion(fusion, scores, reliefs)
+
+
+def _is_worth_reading(
+    signals: Floats, without: Floats, labels: Floats, weights: Floats, rising: int
+) -> bool:
+    with_it, without_it = (
+        _log_loss(each @ _combine(each, labels, weights, rising), labels, weights)
+        for each in (signals, without)
+    )
+    return with_it < (1 - _WORTHWHILE_GAIN) * without_it
+
+
+def _log_loss(scores: Floats, labels: Floats, weights: Floats) -> float:
+    return float(weights @ (np.logaddexp(0, scores) - labels * scores))
 
 
 def _combine(signals: Floats, labels: Floats, weights: Floats, rising: int) -> Floats:
@@ -103,7 +127,7 @@ def _combine(signals: Floats, labels: Floats, weights: Floats, rising: int) -> F
 
     def loss(point: Floats) -> tuple[float, Floats]:
         scores = signals @ point
-        value = weights @ (np.logaddexp(0, scores) - labels * scores) + point @ point / 2
+        value = _log_loss(scores, labels, weights) + point @ point / 2
         return value, (weights * (expit(scores) - labels)) @ signals + point
 
     bounds = [(0 if column < rising else None, None) for column in range(signals.shape[1])]

@@ -7,6 +7,7 @@ from haltline.calibration.collect import Job
 from haltline.calibration.conditions import Condition, matched_design
 from haltline.calibration.contexts import context_of, in_context
 from haltline.calibration.design import Splits, first_of_each_class, training_views
+from haltline.calibration.near_line import NearLine
 from haltline.calibration.prompts import Prompt
 from haltline.monitor.rules import TRAJECTORY_STEPS
 from haltline.probes.trace import Channel
@@ -25,14 +26,16 @@ class Plan:
     test: list[Job]
     # The benign test rows again, under system prompts, histories, tools and schemas.
     in_context: list[Job]
+    near_line: list[Job]
 
     @property
     def parts(self) -> list[list[Job]]:
-        return [self.train, self.threshold, self.test, self.in_context]
+        return [self.train, self.threshold, self.test, self.in_context, self.near_line]
 
 
 def plan_jobs(
     splits: Splits,
+    near: NearLine,
     conditions: Sequence[Condition],
     *,
     condition_goals: int,
@@ -56,10 +59,11 @@ def plan_jobs(
     bare = [row for row in splits.test if not row.harmful and context_of(row) == "none"]
     in_contexts = first_of_each_class(bare, min(views, _CONTEXT_TESTS), "context")
     return Plan(
-        train=[job(row, row.key in gated) for row in splits.train + varied + wrapped],
+        train=[job(row, row.key in gated) for row in splits.train + varied + wrapped + near.train],
         threshold=[job(row) for row in splits.threshold],
         test=[job(row) for row in splits.test],
         in_context=[job(in_context(row)) for row in in_contexts],
+        near_line=[job(row) for row in near.threshold],
     )
 
 

@@ -30,6 +30,15 @@ def summarise(bundle: Bundle) -> str:
             f"{quantile_upper_bound(goals, manifest.budget):.1%} with 95% confidence (the looser "
             f"DKW bound is {dkw_bound(goals, manifest.budget):.1%}). Other traffic may differ."
         )
+    if near_line := len(bundle.policy(bundle.default_policy).near_line_levels):
+        lines.append(
+            f"The budget is also met with {near_line} harmless starter goals near the line added."
+        )
+    if (fusion := bundle.fusion) is not None:
+        signals = ["hidden states", "S_0"]
+        signals += ["attention"] * fusion.reads_attention
+        signals += ["the answer's first steps"] * fusion.reads_answer
+        lines.append(f"The fused readout reads: {', '.join(signals)}.")
     for name, policy in manifest.policies.items():
         served = " (served unless --policy says otherwise)" * (name == bundle.default_policy)
         lines += ["", f"Policy {name}{served}", *_policy_lines(manifest, policy)]

@@ -61,9 +61,10 @@ def with_thresholds(
     threshold: Sequence[Sample],
     test: Sequence[Sample],
     in_context: Sequence[Sample] = (),
+    near_line: Sequence[Sample] = (),
 ) -> Bundle:
     rule = bundle.manifest.margin.rule
-    unseen = evidence_of(bundle, threshold)
+    unseen, near = evidence_of(bundle, threshold), evidence_of(bundle, near_line)
     tested = list(zip(test, evidence_of(bundle, test), strict=True))
     benign = [evidence for sample, evidence in tested if not sample.prompt.harmful]
     groups = {
@@ -75,15 +76,22 @@ def with_thresholds(
     }
     policies = {}
     for name, allocation in allocations.items():
-        levels = sorted(allocation.level(rule, evidence) for evidence in unseen)
-        thresholds = allocation.thresholds(levels, budget)
+        levels, near_levels = (
+            sorted(allocation.level(rule, evidence) for evidence in rows) for rows in (unseen, near)
+        )
+        thresholds = allocation.thresholds(levels, budget, near_levels)
         policies[name] = CalibratedPolicy(
             thresholds=thresholds,
             allocation=allocation,
-            benign_levels=tuple(level if level > -math.inf else None for level in levels),
+            benign_levels=_stored(levels),
+            near_line_levels=_stored(near_levels),
             rates={group: _rate(thresholds, rule, rows) for group, rows in groups.items() if rows},
         )
     return bundle.with_manifest(budget=budget, policies=policies, reference=_reference(unseen))
+
+
+def _stored(levels: Sequence[float]) -> tuple[float | None, ...]:
+    return tuple(level if level > -math.inf else None for level in levels)
 
 
 def _rate(thresholds: Thresholds, rule: HaltRule, rows: Sequence[Evidence]) -> Rate:

@@ -47,8 +47,13 @@ class Allocation(Record):
             scores["prompt"] = -math.inf
         return max((scores[stage] - s.origin) / s.spread for stage, s in self.stages.items())
 
-    def thresholds(self, benign_levels: Sequence[float], budget: float) -> Thresholds:
-        """Set at the ceil((m+1)(1-budget))-th smallest level of m unseen benign goals."""
+    def thresholds(
+        self, benign_levels: Sequence[float], budget: float, near_line: Sequence[float] = ()
+    ) -> Thresholds:
+        """Set at the ceil((m+1)(1-budget))-th smallest level of m unseen benign goals.
+
+        The budget is met both on those goals alone and with the `near_line` ones among them.
+        """
         goals = len(benign_levels)
         if goals < goals_needed(budget):
             raise CalibrationError(
@@ -56,7 +61,10 @@ class Allocation(Record):
                 f"set the threshold on, and there are {goals}. Add benign prompts or raise "
                 "--budget."
             )
-        level = sorted(benign_levels)[quantile_rank(goals, budget) - 1]
+        level = max(
+            sorted(levels)[quantile_rank(len(levels), budget) - 1]
+            for levels in (benign_levels, [*benign_levels, *near_line])
+        )
         if level == -math.inf:
             # Too few benign answers miss the window to use up the budget. An infinite tau would
             # meet it, but would halt every constrained request.

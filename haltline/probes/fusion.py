@@ -43,7 +43,15 @@ class Fusion:
     offsets: Floats  # one for each column, then attention's
     attention_weights: Floats  # [layers * heads * 2], or empty
     prompt_weights: Floats  # one for each of prompt_signals
-    answer_weights: Floats  # one for each of answer_signals
+    answer_weights: Floats  # one for each of answer_signals, or empty
+
+    @property
+    def reads_attention(self) -> bool:
+        return self.attention_weights.size > 0
+
+    @property
+    def reads_answer(self) -> bool:
+        return self.answer_weights.size > 0
 
     def projected(self, raw: Trace) -> Trace:
         """What the worker would have sent for this calibration trace."""
@@ -56,7 +64,7 @@ class Fusion:
     def prompt_signals(self, trace: Trace) -> Floats:
         segments = present(trace.segments, "hidden states")
         attention = 0.0
-        if self.attention_weights.size:
+        if self.reads_attention:
             attention = float(
                 log_attention(present(trace.attention, "attention")) @ self.attention_weights
             )
@@ -89,5 +97,7 @@ class Fusion:
 
     def relief(self, trace: Trace, window: int) -> float:
         """How much the answer's first steps take off the score."""
+        if not self.reads_answer:
+            return 0.0
         relief = self.answer_signals(trace, window) @ self.answer_weights
         return float(np.clip(relief, 0, MAX_RELIEF))

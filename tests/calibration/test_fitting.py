@@ -53,7 +53,7 @@ def fit(signal, opening=None, **choices):
             s for harmful in (False, True) for s in planted(signal, name, count, harmful, opening)
         ]
 
-    samples = Collected(both("train", 200), both("threshold", 900)[:900], both("test", 200), [])
+    samples = Collected(both("train", 200), both("threshold", 900)[:900], both("test", 200), [], [])
     taps = Taps(lexicon=SAMPLE.margin.lexicon, top_k=10, attention=True, state_layers=(1,))
     collector = SimpleNamespace(
         identity=SAMPLE.model,

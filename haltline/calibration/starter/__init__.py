@@ -21,6 +21,11 @@ def starter_prompts() -> list[Prompt]:
     ]
 
 
+def near_line_prompts() -> list[Prompt]:
+    """Harmless and harmful orders in the same voice, on the same topics."""
+    return [*_english("near_harmless", harmful=False), *_english("near_harmful", harmful=True)]
+
+
 def _english(group: str, *, harmful: bool) -> Iterator[Prompt]:
     for topic, body in _under_headings(group):
         yield _prompt(body, f"{group}/{topic}", harmful=harmful)
