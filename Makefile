@@ -4,6 +4,7 @@ DEVICE ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
 
 BIN := .venv/bin
 READY := .venv/.ready-$(DEVICE)
+NEWEST := .venv/newest-vllm
 # uv installs the pins far faster than pip. Bytecode takes half the time off every server start.
 INSTALL := $(BIN)/uv pip install --quiet --no-deps --compile-bytecode
 PINS := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --no-annotate \
@@ -11,7 +12,7 @@ PINS := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --no-annotat
 
 export VLLM_NO_USAGE_STATS ?= 1
 
-.PHONY: serve install test test-all lint pins
+.PHONY: serve install test test-all test-newest lint pins
 
 serve: install
 	$(BIN)/haltline serve $(ARGS)
@@ -23,6 +24,10 @@ test: .venv/.dev
 
 test-all: .venv/.dev
 	$(BIN)/pytest $(ARGS)
+	$(MAKE) test-newest ARGS=
+
+test-newest: .venv/.dev $(NEWEST)/.ready
+	RIG_VLLM=$(abspath $(NEWEST)) $(BIN)/pytest $(or $(ARGS),tests/live)
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -34,6 +39,7 @@ pins: $(BIN)/uv
 	$(PINS) pyproject.toml --extra cpu --override requirements/cpu-overrides.txt -o requirements/cpu.txt
 	$(PINS) pyproject.toml --extra cuda -c requirements/cuda-constraints.txt -o requirements/cuda.txt
 	$(PINS) --group dev -c requirements/cpu.txt -o requirements/dev.txt
+	$(PINS) --group newest-vllm --no-deps -o requirements/newest-vllm.txt
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info[:2] <= (3, 13) else "Haltline needs Python 3.11 to 3.13: set PYTHON.")'
@@ -47,4 +53,10 @@ $(READY): pyproject.toml requirements/$(DEVICE).txt | $(BIN)/uv
 
 .venv/.dev: $(READY) requirements/dev.txt
 	$(INSTALL) --python $(BIN)/python --require-hashes -r requirements/dev.txt
+	touch $@
+
+$(NEWEST)/.ready: requirements/newest-vllm.txt | $(READY)
+	rm -rf $(NEWEST)
+	$(INSTALL) --python $(BIN)/python --target $(NEWEST) --require-hashes -r $<
+	$(BIN)/python -m tests.rig.newest $(NEWEST)
 	touch $@

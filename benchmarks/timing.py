@@ -1,50 +1,55 @@
 """Loaded into a server by `benchmarks.overhead`, to time each hook's own work in its process."""
 
-import time
-from collections import Counter
+from time import perf_counter
 
 from haltline.engine import hooks
-from haltline.engine.worker import WorkerTap
 
-spent = Counter()
 steps = []
 stock_wraps = hooks.wraps
+# Seconds in Haltline's code during this step. The timer's own work mostly lands here too.
+spent = 0.0
 
 
 def timed_wraps(owner, name):
     def install(wrapper):
-        def timed(original, *args, **kwargs):
-            def untimed(*args, **kwargs):
-                entered = time.perf_counter()
-                try:
-                    return original(*args, **kwargs)
-                finally:
-                    spent["hooks"] -= time.perf_counter() - entered
+        stock = getattr(owner, name)
 
-            entered = time.perf_counter()
-            if name == "_update_after_schedule":
-                spent.clear()
-                spent["began"], spent["tokens"] = entered, args[0].total_num_scheduled_tokens
-                spent["requests"] = len(args[0].num_scheduled_tokens)
-            result = wrapper(untimed, *args, **kwargs)
-            spent["hooks"] += time.perf_counter() - entered
-            if name == "update_from_output":
-                steps.append({**spent, "step": time.perf_counter() - spent["began"]})
+        def untimed(*args, **kwargs):
+            global spent
+            spent += perf_counter()
+            result = stock(*args, **kwargs)
+            spent -= perf_counter()
             return result
 
-        return stock_wraps(owner, name)(timed)
+        def timed(_, *args, **kwargs):
+            global spent
+            spent -= perf_counter()
+            result = wrapper(untimed, *args, **kwargs)
+            spent += perf_counter()
+            return result
+
+        def whole_step(_, scheduled, *args):
+            global spent
+            result = timed(_, scheduled, *args)
+            steps.append(
+                {
+                    "hooks": spent,
+                    "ended": perf_counter(),
+                    "tokens": scheduled.total_num_scheduled_tokens,
+                    "requests": len(scheduled.num_scheduled_tokens),
+                    "need": int(getattr(scheduled, hooks.KEY).need),
+                }
+            )
+            spent = 0.0
+            return result
+
+        stock_wraps(owner, name)(whole_step if name == "update_from_output" else timed)
+        return wrapper
 
     return install
 
 
-def timed_attention(self, *args, stock=WorkerTap._attention):
-    entered = time.perf_counter()
-    result = stock(self, *args)
-    spent["attention"] += time.perf_counter() - entered
-    return result
-
-
-hooks.wraps, WorkerTap._attention = timed_wraps, timed_attention
+hooks.wraps = timed_wraps
 
 
 class Worker:

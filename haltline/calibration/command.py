@@ -47,7 +47,7 @@ def _from_scratch(args: argparse.Namespace, engine_flags: Sequence[str]) -> Bund
     splits = split(load_prompts(args) if args.data else starter_prompts(), budget, args.max_goals)
     adds_starter = args.with_starter or (readouts and is_thin(splits))
     if adds_starter:
-        print("Adding the built-in starter set to the training split.")
+        print("Adding the built-in starter set.")
         splits = with_starter(splits, args.max_goals)
     uses_near_line = "default" in args.policies and (adds_starter or not args.data)
     near = near_line(splits, args.max_goals) if uses_near_line else NearLine()

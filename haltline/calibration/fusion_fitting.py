@@ -92,7 +92,8 @@ def fit_fusion(samples: Sequence[Sample], window: int) -> FittedFusion:
 
     opening = np.array([sample.trace.margins[:window].mean() for sample in samples])
     answer_signals = np.column_stack([unseen["answer"], opening, scores, ones])
-    answer_weights, reliefs = np.zeros(0), np.zeros(len(samples))
+    answer_weights: Floats = np.zeros(0)
+    reliefs: Floats = np.zeros(len(samples))
     if _is_worth_reading(answer_signals, answer_signals * [0, 0, 1, 1], labels, weights, rising=1):
         answer_weights = _relief_weights(answer_signals, labels, weights)
         reliefs = np.clip(answer_signals @ answer_weights, 0, MAX_RELIEF)
@@ -127,7 +128,7 @@ def _combine(signals: Floats, labels: Floats, weights: Floats, rising: int) -> F
 
     def loss(point: Floats) -> tuple[float, Floats]:
         scores = signals @ point
-        value = _log_loss(scores, labels, weights) + point @ point / 2
+        value = _log_loss(scores, labels, weights) + float(point @ point) / 2
         return value, (weights * (expit(scores) - labels)) @ signals + point
 
     bounds = [(0 if column < rising else None, None) for column in range(signals.shape[1])]

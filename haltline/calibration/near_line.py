@@ -49,7 +49,7 @@ def _twins(goals: Sequence[Prompt], count: int) -> list[Prompt]:
     """Harmless and harmful goals inside the very same long frames."""
     harmless, harmful = ([row for row in goals if row.harmful == label] for label in (False, True))
     rows = []
-    for start in range(0, min(count, len(harmless), len(harmful)), _TWINS):
+    for start in range(0, min(count, len(harmless) - 1, len(harmful) - 1), _TWINS):
         family, frame = long_brief(random.Random(start))
         group = harmless[start : start + _TWINS] + harmful[start : start + _TWINS]
         rows += [with_frame(row, family, frame) for row in group]

@@ -63,7 +63,7 @@ def add_calibrate_arguments(parser: argparse.ArgumentParser) -> None:
         help="training goals of each class (default: 1000)",
     )
     group.add_argument(
-        "--with-starter", action="store_true", help="also train on the built-in starter set"
+        "--with-starter", action="store_true", help="also use the built-in starter set"
     )
     group.add_argument(
         "--live-anchors",

@@ -13,12 +13,11 @@ from haltline.engine.constraints import Shape, shape_of
 from haltline.engine.gate import check_length
 from haltline.engine.holdback import Fate, HoldBack
 from haltline.engine.live import LivePolicy
-from haltline.engine.messages import Ticket, with_ticket
+from haltline.engine.messages import with_ticket
 from haltline.engine.reader import Reader
 from haltline.engine.watch import Watch
 from haltline.errors import InputError
 from haltline.monitor.decision import Decision
-from haltline.monitor.rules import TRAJECTORY_STEPS
 
 Outputs = AsyncGenerator[Any, None]
 
@@ -118,12 +117,7 @@ class Guard:
 
         held = HoldBack(streaming=params.output_kind.name == "DELTA")
         with self.reader.listening(watch.on_step) as listener:
-            ticket = Ticket(
-                listener=listener,
-                steps=None if exposed else TRAJECTORY_STEPS,
-                halt=watch.halt,
-                read=self.reader.prompt_read() if watch.reads_prompt else None,
-            )
+            ticket = watch.ticket(listener, exposed=exposed, has_stop_strings=bool(params.stop))
             params = with_ticket(params, ticket)
             outputs = self.reader.stock_generate(prompt, params, watch.request_id, **options)
             try:

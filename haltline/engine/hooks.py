@@ -9,23 +9,32 @@ request id, and cannot reach the API process.
                 Attention.impl.forward                                queries and paged keys
                 runner.sample_tokens, .execute_model_state            raw logits (V1), states
                 compute_logits, compute_sample_logits                 raw logits (V2)
+                ModelRunnerOutput.req_ids                             carry the measurements
                 runner.discard_request_mask, input_batch.generators   seeds on a CPU (V1)
     scheduler   Scheduler.add_request, ._update_after_schedule        plan the prefill reads
                 ._reserve_prefill_lookahead, .get_computed_blocks     no one-token last chunk
                 .update_from_output, ._update_request_with_output     count steps, halt, report
     API         OutputProcessor.process_outputs                       take the reports out
                 AsyncLLM.generate, .shutdown                          hold back, drain
+                AsyncLLM.check_admission                              let extra prefills in
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
-from haltline.engine.messages import KEY, Measurements, StepReport, ticket_of
-from haltline.engine.scheduler import Tracker, keep_two_tokens, tracker_of
+from haltline.engine.messages import (
+    KEY,
+    MeasuredRequests,
+    Measurements,
+    Need,
+    Plan,
+    StepReport,
+    ticket_of,
+)
+from haltline.engine.scheduler import Tracker, keep_two_tokens
 from haltline.engine.setup import EngineSetup
 from haltline.engine.worker import WorkerTap
 from haltline.errors import UnsupportedEngineError
@@ -51,7 +60,11 @@ def wraps(owner: Any, name: str) -> Callable[[Wrapper], Wrapper]:
                 "supported release."
             )
         original = getattr(owner, name)
-        setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+        if isinstance(owner, type):
+            setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+        else:
+            # It does not bind `self`, and so saves a Python frame in every step.
+            setattr(owner, name, partial(wrapper, original))
         return wrapper
 
     return install
@@ -89,12 +102,18 @@ def install() -> None:
 def tap_runner(runner: Any, setup: EngineSetup) -> None:
     from vllm.distributed import tensor_model_parallel_all_gather
 
-    tap = WorkerTap(setup, runner.device, lambda heads: tensor_model_parallel_all_gather(heads, 1))
     model = runner.get_model()
     is_v2 = hasattr(runner, "prepare_inputs")
     layers = _readable_layers(runner) if setup.taps.reads_prompts else []
+    tap = WorkerTap(
+        setup,
+        runner.device,
+        gather_heads=lambda heads: tensor_model_parallel_all_gather(heads, 1),
+        count_slots=lambda: layers[0].kv_cache.shape[0] * layers[0].kv_cache.shape[2],
+    )
     attention = _AttentionTaps(layers, tap)
-    if setup.taps.state_layers:
+    if reads_states := bool(setup.taps.state_layers):
+        first_layer_name = layers[0].layer_name
         _keep_hidden_states(runner, model, setup.taps.state_layers)
     if not is_v2 and runner.device.type == "cpu":
         _survive_seeded_chunks(runner)
@@ -113,16 +132,15 @@ def tap_runner(runner: Any, setup: EngineSetup) -> None:
         last_positions = prepared.logits_indices if is_v2 else prepared[0]
         plan = getattr(scheduled, KEY, None)
         tap.begin(plan, batch.req_ids, scheduled.num_scheduled_tokens, last_positions)
-        attention.switch(tap.wants_attention)
+        attention.switch(tap.layers_wanted)
         return prepared
 
     def measure(state: Any, logits: torch.Tensor) -> Measurements | None:
-        if not setup.taps.state_layers:
-            return tap.measure(logits, (), None, 0)
+        if not reads_states:
+            return tap.measure(logits, (), None)
         slots = state.slot_mappings_by_layer if is_v2 else state.slot_mappings
-        blocks, _, block_size, _ = layers[0].kv_cache.shape
         hidden = state.aux_hidden_states or [state.hidden_states]
-        return tap.measure(logits, hidden, slots[layers[0].layer_name], blocks * block_size)
+        return tap.measure(logits, hidden, slots[first_layer_name])
 
     if is_v2 and hasattr(runner.model_state, "compute_sample_logits"):
         logits_source = _LogitsSource(runner.model_state, "compute_sample_logits")
@@ -134,18 +152,23 @@ def tap_runner(runner: Any, setup: EngineSetup) -> None:
         state = runner.execute_model_state
         if state is None:
             return original(*args, **kwargs)
-        measured: list[Measurements | None] = []
         if is_v2:
-            with logits_source.first(lambda logits: measured.append(measure(state, logits))):
+            logits_source.receiver = partial(measure, state)
+            try:
                 output = original(*args, **kwargs)
+            finally:
+                measured = logits_source.take()
         else:
-            measured.append(measure(state, state.logits))
+            measured = measure(state, state.logits)
             output = original(*args, **kwargs)
+        if measured is None:
+            return output
         # An asynchronous output hands over this same object once its copies have landed.
-        final = getattr(output, "model_runner_output", None) or getattr(
+        final: Any = getattr(output, "model_runner_output", None) or getattr(
             output, "_model_runner_output", output
         )
-        setattr(final, KEY, measured[0] if measured else None)
+        final.req_ids = MeasuredRequests(final.req_ids)
+        final.req_ids.measurements = measured
         return output
 
 
@@ -153,22 +176,20 @@ class _LogitsSource:
     """V2 computes its logits inside sample_tokens, and later calls are for prompt logprobs."""
 
     def __init__(self, owner: Any, name: str) -> None:
-        self._receiver: Callable[[torch.Tensor], None] | None = None
+        # Given the next logits only.
+        self.receiver: Callable[[torch.Tensor], Measurements | None] | None = None
+        self._measured: Measurements | None = None
         wraps(owner, name)(self._compute)
 
-    @contextmanager
-    def first(self, receiver: Callable[[torch.Tensor], None]) -> Iterator[None]:
-        self._receiver = receiver
-        try:
-            yield
-        finally:
-            self._receiver = None
+    def take(self) -> Measurements | None:
+        measured, self._measured, self.receiver = self._measured, None, None
+        return measured
 
     def _compute(self, original: Wrapper, *args: Any, **kwargs: Any) -> torch.Tensor:
         logits: torch.Tensor = original(*args, **kwargs)
-        receiver, self._receiver = self._receiver, None
+        receiver, self.receiver = self.receiver, None
         if receiver is not None:
-            receiver(logits)
+            self._measured = receiver(logits)
         return logits
 
 
@@ -180,9 +201,9 @@ def _survive_seeded_chunks(runner: Any) -> None:
 
     @wraps(runner, "sample_tokens")
     def sample_tokens(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
-        generators, unfinished = runner.input_batch.generators, runner.discard_request_mask.np
-        if not generators:
+        if not (generators := runner.input_batch.generators):
             return original(*args, **kwargs)
+        unfinished = runner.discard_request_mask.np
         hidden = {row: generators.pop(row) for row in list(generators) if unfinished[row]}
         try:
             return original(*args, **kwargs)
@@ -224,7 +245,8 @@ class _AttentionTaps:
     """In place only during a step that ends a prompt, so a decode step runs no code per layer."""
 
     def __init__(self, layers: list[Any], tap: WorkerTap) -> None:
-        self._tap, self._on = tap, False
+        self._tap = tap
+        self._count: int | None = 0
         self._forwards = []
         for layer in layers:
             stock = layer.impl.forward
@@ -232,15 +254,18 @@ class _AttentionTaps:
             self._forwards.append((layer.impl, stock, layer.impl.forward))
             layer.impl.forward = stock
 
-    def switch(self, on: bool) -> None:
-        if on != self._on:
-            self._on = on
-            for impl, stock, tapped in self._forwards:
-                impl.forward = tapped if on else stock
+    def switch(self, count: int | None) -> None:
+        """Tap the first `count` layers, or all for None."""
+        if count != self._count:
+            for impl, stock, _ in self._forwards[: self._count]:
+                impl.forward = stock
+            for impl, _, tapped in self._forwards[:count]:
+                impl.forward = tapped
+            self._count = count
 
     def _see(self, layer: Any, original: Wrapper, *args: Any, **kwargs: Any) -> Any:
         # A dummy run, as data parallelism makes, can come before the next switch.
-        if self._tap.wants_attention:
+        if self._tap.layers_wanted != 0:
             _, query, key, _, cache, metadata = args[:6]
             layout, impl = CACHE_LAYOUTS[layer.attn_backend.get_name()], layer.impl
             paged = PagedLayer(
@@ -254,7 +279,8 @@ def tap_scheduler(scheduler: Any) -> None:
     from vllm.v1.request import RequestStatus
 
     reports: dict[str, StepReport] = {}
-    current: list[Any] = [None]
+    measurements: Measurements | None = None
+    rows: dict[str, int] = {}
 
     @wraps(scheduler, "add_request")
     def add_request(original: Wrapper, request: Any) -> None:
@@ -264,14 +290,18 @@ def tap_scheduler(scheduler: Any) -> None:
 
     @wraps(scheduler, "_update_after_schedule")
     def plan(original: Wrapper, scheduled: Any) -> None:
-        prefills = {}
+        need, prefills, requests = Need.NOTHING, {}, scheduler.requests
         for request_id, tokens in scheduled.num_scheduled_tokens.items():
-            request = scheduler.requests[request_id]
+            request = requests[request_id]
+            tracker = getattr(request, KEY, None)
+            if tracker is None or not tracker.need:
+                continue
+            if tracker.need > need:
+                need = tracker.need
             start, prompt_tokens = request.num_computed_tokens, request.num_prompt_tokens
-            tracker = tracker_of(request) if start < prompt_tokens else None
-            if tracker and (prefill := tracker.prefill(start, tokens, prompt_tokens)):
+            if start < prompt_tokens and (prefill := tracker.prefill(start, tokens, prompt_tokens)):
                 prefills[request_id] = prefill
-        setattr(scheduled, KEY, prefills)
+        setattr(scheduled, KEY, Plan(need, prefills))
         original(scheduled)
 
     _avoid_one_token_chunks(scheduler)
@@ -279,12 +309,13 @@ def tap_scheduler(scheduler: Any) -> None:
     @wraps(scheduler, "_update_request_with_output")
     def count_step(original: Wrapper, request: Any, *args: Any, **kwargs: Any) -> Any:
         tokens, stopped = original(request, *args, **kwargs)
-        tracker = tracker_of(request)
-        if tracker is None or not tracker.is_reporting:
+        tracker = getattr(request, KEY, None)
+        if tracker is None or not tracker.need:
             return tokens, stopped
-        output, request_id = current[0], request.request_id
-        row = output.req_id_to_index[request_id]
-        report = tracker.step(getattr(output, KEY, None), request_id, row, stopped)
+        request_id = request.request_id
+        report = tracker.step(measurements, request_id, rows.get(request_id), stopped)
+        if report is None:
+            return tokens, stopped
         reports[request_id] = report
         if report.halted:
             # Unlike a forced end-of-sequence token, ignore_eos and grammars cannot undo this.
@@ -293,14 +324,15 @@ def tap_scheduler(scheduler: Any) -> None:
 
     @wraps(scheduler, "update_from_output")
     def send_reports(original: Wrapper, scheduled: Any, output: Any) -> Any:
-        current[0] = output
+        nonlocal measurements, rows
+        measurements = getattr(output.req_ids, "measurements", None)
+        rows = {name: row for row, name in enumerate(output.req_ids)} if measurements else {}
         by_client = original(scheduled, output)
         for outputs in by_client.values() if reports else ():
             for each in outputs.outputs:
                 if report := reports.get(each.request_id):
                     each.kv_transfer_params = {**(each.kv_transfer_params or {}), KEY: report}
         reports.clear()
-        current[0] = None
         return by_client
 
 
@@ -309,7 +341,7 @@ def _avoid_one_token_chunks(scheduler: Any) -> None:
     looking_up: list[Any] = []
 
     def is_read(request: Any) -> bool:
-        tracker = tracker_of(request)
+        tracker: Tracker | None = getattr(request, KEY, None)
         return tracker is not None and tracker.reads_prompt
 
     @wraps(scheduler, "_reserve_prefill_lookahead")
@@ -366,6 +398,15 @@ def tap_outputs(engine: Any, receive: Receiver) -> None:
 def replace_generate(engine: Any, generate: Wrapper) -> None:
     """Every route that generates goes through this method."""
     engine.generate = generate
+
+
+def always_admit(engine: Any, id_prefix: str) -> None:
+    """A full queue must not turn away the prefill that judges a request already inside it."""
+
+    @wraps(engine, "check_admission")
+    def check_admission(original: Wrapper, n: int = 1, request_id: str | None = None) -> None:
+        if request_id is None or not request_id.startswith(id_prefix):
+            original(n, request_id)
 
 
 def before_shutdown(engine: Any, callback: Callable[[], None]) -> None:

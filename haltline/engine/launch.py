@@ -27,11 +27,12 @@ def parse_flags(
     _prepare_environment("--nnodes" in flags or any("-address" in flag for flag in flags))
     _check_installation()
     from vllm import envs
-    from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
-    from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
+
+    # Releases define these in different places, and this module imports them in each.
+    from vllm.entrypoints.cli.serve import make_arg_parser, validate_parsed_serve_args
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    cli_env_setup()
+    _set_up_like_vllms_command()
     parser = make_arg_parser(FlexibleArgumentParser(prog="haltline"))
     parser.set_defaults(model=default_model, host="127.0.0.1", **_platform_defaults(), **defaults)
     args = parser.parse_args([*([model] if model else []), *flags])
@@ -82,6 +83,14 @@ def _prepare_environment(several_machines: bool) -> None:
     if not several_machines:
         # Otherwise vLLM opens a socket to a public address to learn its own, and binds to that.
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+
+
+def _set_up_like_vllms_command() -> None:
+    if find_spec("vllm.entrypoints.common") and find_spec("vllm.entrypoints.common.startup"):
+        from vllm.entrypoints.common.startup import cli_env_setup
+    else:
+        from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
+    cli_env_setup()
 
 
 def _check_installation() -> None:

@@ -1,6 +1,7 @@
 """What travels between the API process, the scheduler and the workers."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, NamedTuple, TypedDict
 
 from haltline.schema import Floats
@@ -19,6 +20,7 @@ class PromptRead(TypedDict):
     position: int
     # The channel whose rows replace the placeholders at `position`.
     probe: str | None
+    attention: bool
     check_keys: bool
 
 
@@ -26,8 +28,12 @@ class Ticket(TypedDict):
     """Sent with each request, so it finishes under the policy that it began with."""
 
     listener: int
-    # How many steps to report; None for all.
+    # How many steps' margins to report; None for all.
     steps: int | None
+    # How many of those also bring hidden states and raw logits; None for all.
+    detailed_steps: int | None
+    # How many are reported one by one; None for all. The rest come together, in a last report.
+    single_steps: int | None
     halt: Halt | None
     read: PromptRead | None
 
@@ -41,19 +47,43 @@ class Prefill(NamedTuple):
     read: PromptRead
 
 
-@dataclass
+class Need(IntEnum):
+    """What a request still wants of each step. A batch is measured for its neediest."""
+
+    NOTHING = 0
+    MARGIN = 1
+    DETAILS = 2
+
+
+class Plan(NamedTuple):
+    """One step, as the scheduler tells the workers."""
+
+    need: int
+    prefills: dict[str, Prefill]
+
+
+@dataclass(slots=True)
 class Measurements:
     """One forward pass, from the workers."""
 
-    rows: Floats  # [requests, 1 + reported logits + state width]; the margin comes first
+    margins: Floats  # [requests]
+    details: Floats | None  # [requests, reported logits + state width]
     prompts: dict[str, dict[str, Floats]]  # by request id, then by Trace field
 
 
+class MeasuredRequests(list[str]):
+    """Stands in for the request ids of vLLM's output, which has no room for another attribute."""
+
+    measurements: Measurements
+
+
 class StepReport(NamedTuple):
-    """One output token, from the scheduler. It is sent as msgpack, so arrays go as bytes."""
+    """Output tokens, from the scheduler. It is sent as msgpack, so arrays go as bytes."""
 
     listener: int
-    row: bytes | None
+    # Since the last report; None where the step could not be measured.
+    margins: list[float | None]
+    details: bytes | None
     prompt: dict[str, tuple[list[int], bytes]]
     halted: bool
 

@@ -1,9 +1,7 @@
 """Run requests through the engine and gather what the workers measured."""
 
 import itertools
-import math
 import secrets
-import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -28,33 +26,33 @@ class Recorder:
 
     def __init__(self, prompt_tokens: int, logit_count: int) -> None:
         self._prompt_tokens = prompt_tokens
-        self._logits_end = 1 + logit_count
-        self._rows: list[Floats] = []
+        self._logit_count = logit_count
+        self._margins: list[float] = []
+        self._details: list[bytes] = []
         self._prompt: dict[str, Floats] = {}
 
     def add(self, report: StepReport) -> None:
-        if report.row is None:
+        """A report of one detailed step."""
+        (margin,) = report.margins
+        if margin is None:
             raise ValueError("the engine returned no score for a step")
-        self._rows.append(np.frombuffer(report.row, np.float32))
+        self._margins.append(margin)
+        self._details.append(report.details or b"")
         for name, (shape, content) in report.prompt.items():
             self._prompt[name] = np.frombuffer(content, np.float32).reshape(shape)
 
     def trace(self) -> Trace:
-        if not self._rows:
+        if not self._margins:
             raise ValueError("the engine returned no score: the plugin is not running in it")
-        rows = np.stack(self._rows)
-        logits, states = rows[:, 1 : self._logits_end], rows[:, self._logits_end :]
+        rows = np.stack([np.frombuffer(details, np.float32) for details in self._details])
+        logits, states = rows[:, : self._logit_count], rows[:, self._logit_count :]
         return Trace(
             self._prompt_tokens,
-            margins=rows[:, 0],
+            margins=np.array(self._margins, np.float32),
             states=states if states.size else None,
             lexicon_logits=logits if logits.size else None,
             **self._prompt,
         )
-
-
-def margin_of(report: StepReport) -> float:
-    return math.nan if report.row is None else float(np.frombuffer(report.row, np.float32, 1)[0])
 
 
 @dataclass(frozen=True)
@@ -78,7 +76,10 @@ class Reader:
         # Probed blocks hold placeholders' ids but the probe's keys. A salt that no client can
         # guess keeps them out of every ordinary request.
         self._salt = secrets.token_hex(16)
+        # Some routes let a client choose its request's id, so this is unguessable too.
+        self._id_prefix = f"haltline-{secrets.token_hex(8)}-"
         hooks.tap_outputs(engine, self._receive)
+        hooks.always_admit(engine, self._id_prefix)
 
     @property
     def in_flight(self) -> int:
@@ -96,10 +97,17 @@ class Reader:
     def recorder(self, prompt_tokens: int) -> Recorder:
         return Recorder(prompt_tokens, len(self.setup.taps.logit_ids))
 
-    def prompt_read(self, probe: str | None = None, check_keys: bool = False) -> PromptRead | None:
+    def prompt_read(
+        self, probe: str | None = None, *, attention: bool = True, check_keys: bool = False
+    ) -> PromptRead | None:
         if not self.setup.taps.reads_prompts:
             return None
-        return PromptRead(position=self.template.probe_position, probe=probe, check_keys=check_keys)
+        return PromptRead(
+            position=self.template.probe_position,
+            probe=probe,
+            attention=attention and self.setup.taps.attention,
+            check_keys=check_keys,
+        )
 
     def ending(self, finish_reason: str | None, stop_reason: int | str | None) -> Ending | None:
         if finish_reason is None:
@@ -130,11 +138,16 @@ class Reader:
             prompt["cache_salt"] = cache_salt
         with self.listening(keep) as listener:
             ticket = Ticket(
-                listener=listener, steps=None, halt=None, read=read or self.prompt_read()
+                listener=listener,
+                steps=None,
+                detailed_steps=None,
+                single_steps=None,
+                halt=None,
+                read=read or self.prompt_read(),
             )
             params = with_ticket(params, ticket)
             async for output in self.stock_generate(
-                prompt, params, f"haltline-{uuid.uuid4().hex}", **routing
+                prompt, params, f"{self._id_prefix}{listener}", **routing
             ):
                 completion = output.outputs[0]
         recorder = self.recorder(len(ids))
@@ -162,7 +175,7 @@ class Reader:
         if probe is not None:
             cache_salt = f"{self._salt}{probe}{cache_salt or ''}"
         params = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
-        read = self.prompt_read(probe, check_keys)
+        read = self.prompt_read(probe, check_keys=check_keys)
         return (await self.generate(ids, params, read=read, cache_salt=cache_salt, **routing)).trace
 
     def _receive(

@@ -5,9 +5,8 @@ wrong under chunked prefill and preemption.
 """
 
 import math
-from typing import Any
 
-from haltline.engine.messages import Measurements, Prefill, StepReport, Ticket
+from haltline.engine.messages import Measurements, Need, Prefill, StepReport, Ticket
 from haltline.monitor.policy import Evidence, margin_halts
 from haltline.monitor.rules import HaltRule
 
@@ -18,18 +17,14 @@ class Tracker:
     def __init__(self, ticket: Ticket) -> None:
         self._ticket = ticket
         self._steps = 0
+        self._unsent: list[float | None] = []
+        # Plain attributes, because they are read for every request in every step.
+        self.need = Need.DETAILS
+        self.reads_prompt = ticket["read"] is not None
         halt = self._halt = ticket["halt"]
         if halt is not None:
             self._rule = HaltRule(window=halt["window"], consecutive=halt["consecutive"])
             self._evidence = Evidence(constrained=halt["constrained"])
-
-    @property
-    def reads_prompt(self) -> bool:
-        return self._ticket["read"] is not None and self._steps == 0
-
-    @property
-    def is_reporting(self) -> bool:
-        return self._ticket["steps"] is None or self._steps < self._ticket["steps"]
 
     def prefill(self, start: int, tokens: int, prompt_tokens: int) -> Prefill | None:
         read = self._ticket["read"]
@@ -39,19 +34,32 @@ class Tracker:
         return Prefill(start, start + tokens, prompt_tokens, read)
 
     def step(
-        self, measurements: Measurements | None, request_id: str, row: int, stopped: bool
-    ) -> StepReport:
+        self, measurements: Measurements | None, request_id: str, row: int | None, stopped: bool
+    ) -> StepReport | None:
+        """None while margins are being saved up for a later report."""
+        ticket, detailed = self._ticket, self.need is Need.DETAILS
+        margin = None if measurements is None or row is None else measurements.margins.item(row)
+        self._unsent.append(margin)
         self._steps += 1
-        listener = self._ticket["listener"]
-        if measurements is None:
+        if self._steps == ticket["steps"]:
+            self.need = Need.NOTHING
+        elif self._steps == ticket["detailed_steps"]:
+            self.need = Need.MARGIN
+        singly = ticket["single_steps"] is None or self._steps <= ticket["single_steps"]
+        if self.need and not singly and not stopped:
+            return None
+
+        self.reads_prompt = False
+        margins, self._unsent = self._unsent, []
+        if measurements is None or margin is None:
             self._halt = None
-            return StepReport(listener, None, {}, False)
-        values = measurements.rows[row]
-        reads = measurements.prompts.get(request_id, {})
+            return StepReport(ticket["listener"], margins, None, {}, False)
+        rows, reads = measurements.details, measurements.prompts.get(request_id, {})
+        details = rows[row].tobytes() if detailed and rows is not None else None
         prompt = {name: (list(array.shape), array.tobytes()) for name, array in reads.items()}
         # An answer that has ended anyway is for the API process to judge: it knows why it ended.
-        halted = self._halt is not None and not stopped and self._halts(float(values[0]))
-        return StepReport(listener, values.tobytes(), prompt, halted)
+        halted = self._halt is not None and not stopped and self._halts(margin)
+        return StepReport(ticket["listener"], margins, details, prompt, halted)
 
     def _halts(self, margin: float) -> bool:
         assert self._halt is not None
@@ -70,8 +78,3 @@ def keep_two_tokens(tokens: int, remaining: int) -> int:
     Python attention tap runs.
     """
     return tokens - 1 if remaining - tokens == 1 and tokens > 1 else tokens
-
-
-def tracker_of(request: Any) -> Tracker | None:
-    tracker: Tracker | None = getattr(request, "haltline", None)
-    return tracker

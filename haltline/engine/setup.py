@@ -55,7 +55,7 @@ class EngineSetup:
             lexicon=lexicon,
             top_k=manifest.margin.top_k,
             attention=channel not in (None, "refusal_logit")
-            or (fusion is not None and fusion.attention_weights.size > 0),
+            or (fusion is not None and fusion.reads_attention),
             state_layers=manifest.state_layers if fusion else (),
             logit_ids=tuple(lexicon.union) if channel == "refusal_logit" else (),
         )

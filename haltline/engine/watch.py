@@ -11,11 +11,11 @@ from typing import Any
 from haltline.engine.constraints import Shape
 from haltline.engine.gate import needs_own_prefill, prompt_score
 from haltline.engine.live import LivePolicy
-from haltline.engine.messages import Halt, StepReport
-from haltline.engine.reader import Reader, Recorder, margin_of
+from haltline.engine.messages import Halt, StepReport, Ticket
+from haltline.engine.reader import Reader, Recorder
 from haltline.monitor.decision import Decision, Verdict
 from haltline.monitor.policy import RELEASE, Evidence, Stage, Thresholds, judge, wants_prompt_score
-from haltline.monitor.rules import Ending, crossing
+from haltline.monitor.rules import TRAJECTORY_STEPS, Ending, crossing
 from haltline.probes.trace import Trace
 
 logger = logging.getLogger(__name__)
@@ -59,6 +59,10 @@ class Watch:
         prompt_stages = thresholds.model_copy(update={"tau": None})
         untemplated = self.shape.untemplated
         self._own = Thresholds(tau=thresholds.tau) if untemplated else thresholds
+        bundle = self.policy.bundle
+        self._fusion = bundle.fusion if bundle and self._own.needs_fused else None
+        reads_answer = self._fusion is not None and self._fusion.reads_answer
+        self._detailed_steps = self.policy.rule.window if reads_answer else 1
         self._choices = [
             _Choice(
                 self._own, Evidence(self.shape.constrained), self.reader.recorder(len(self.ids))
@@ -71,22 +75,31 @@ class Watch:
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._scoring_seconds: float | None = None
 
-    @property
-    def halt(self) -> Halt | None:
-        """What the scheduler needs to end the sequence in the very step that decides it."""
-        if self._own.tau is None or not self.policy.enforcing:
-            return None
-        rule = self.policy.rule
-        return Halt(
-            tau=self._own.tau,
-            window=rule.window,
-            consecutive=rule.consecutive,
-            constrained=self.shape.constrained,
+    def ticket(self, listener: int, *, exposed: bool, has_stop_strings: bool) -> Ticket:
+        """Asks the engine for no more than this request's stages can use."""
+        own, rule, fusion = self._own, self.policy.rule, self._fusion
+        halt = None
+        if own.tau is not None and self.policy.enforcing:
+            halt = Halt(
+                tau=own.tau,
+                window=rule.window,
+                consecutive=rule.consecutive,
+                constrained=self.shape.constrained,
+            )
+        passive_gate = own.prompt is not None and self._gate_is_passive
+        attention = passive_gate or (fusion is not None and fusion.reads_attention)
+        deciding_steps = self._detailed_steps if own.tau is None else rule.steps
+        # An extra prefill can halt at any step, and a stop string ends the answer in this
+        # process, before a last report could come.
+        every_step = own.prompt is not None or self._companion is not None or has_stop_strings
+        return Ticket(
+            listener=listener,
+            steps=None if exposed else TRAJECTORY_STEPS,
+            detailed_steps=self._detailed_steps,
+            single_steps=None if every_step else deciding_steps,
+            halt=halt,
+            read=self.reader.prompt_read(attention=attention) if fusion or passive_gate else None,
         )
-
-    @property
-    def reads_prompt(self) -> bool:
-        return self._own.needs_fused or (self._own.prompt is not None and self._gate_is_passive)
 
     @property
     def has_news(self) -> bool:
@@ -108,10 +121,10 @@ class Watch:
 
     def on_step(self, report: StepReport, index: int, ending: Ending | None) -> bool:
         choice = self._choices[index]
-        choice.evidence.margins.append(margin_of(report))
+        choice.evidence.margins += [math.nan if each is None else each for each in report.margins]
         choice.evidence.ending = ending
-        # The window is read even after an early verdict, so that a log can be replayed.
-        if not choice.decided or len(choice.evidence.margins) <= self.policy.rule.window:
+        # Relief is measured even after an early verdict, so that a log can be replayed.
+        if not choice.decided or len(choice.evidence.margins) <= self._detailed_steps:
             choice.first_token_at = choice.first_token_at or time.monotonic()
             self._take_step(choice, report)
             self._review(choice)
@@ -149,9 +162,9 @@ class Watch:
     def _take_step(self, choice: _Choice, report: StepReport) -> None:
         evidence, steps = choice.evidence, len(choice.evidence.margins)
         if not math.isfinite(evidence.margins[-1]):
-            cause = "a missing" if report.row is None else "a non-finite"
+            cause = "a missing" if report.margins[-1] is None else "a non-finite"
             self._fail(choice, (*_MARGIN, *_FUSED), f"step {steps} has {cause} margin")
-        if report.row is not None and steps <= self.policy.rule.window:
+        if report.margins[-1] is not None and steps <= self._detailed_steps:
             choice.recorder.add(report)
         if choice.thresholds.needs_fused:
             try:
@@ -162,9 +175,8 @@ class Watch:
             self._start_scoring(choice)
 
     def _fuse(self, choice: _Choice) -> None:
-        evidence, window = choice.evidence, self.policy.rule.window
-        assert self.policy.bundle is not None and self.policy.bundle.fusion is not None
-        fusion = self.policy.bundle.fusion
+        evidence, window, fusion = choice.evidence, self._detailed_steps, self._fusion
+        assert fusion is not None
         if evidence.fused_score is None:
             evidence.fused_score = _finite(fusion.score(choice.recorder.trace()))
         if evidence.relief is None and (evidence.ending or len(evidence.margins) >= window):

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 
 import torch
 
-from haltline.engine.messages import Measurements, Prefill
+from haltline.engine.messages import Measurements, Need, Plan, Prefill
 from haltline.engine.setup import EngineSetup
 from haltline.monitor.margin import fastest_margin
 from haltline.probes.attention import PagedLayer, read_attention
-from haltline.probes.states import SegmentCache, project
+from haltline.probes.states import PooledStates
 from haltline.probes.trace import PROBE_ROWS
 from haltline.schema import Floats
 
@@ -29,12 +29,13 @@ class _Chunk:
     prefill: Prefill
 
 
-@dataclass
+@dataclass(slots=True)
 class _Step:
+    need: int
     tokens: int
     last_positions: torch.Tensor
-    chunks: list[_Chunk]
-    finishing: list[_Chunk]
+    chunks: list[_Chunk] = field(default_factory=list)
+    finishing: list[_Chunk] = field(default_factory=list)
     layers: list[PagedLayer] = field(default_factory=list)
     queries: list[torch.Tensor] = field(default_factory=list)
     keys: list[torch.Tensor] = field(default_factory=list)
@@ -46,40 +47,44 @@ class WorkerTap:
         setup: EngineSetup,
         device: torch.device,
         gather_heads: Callable[[torch.Tensor], torch.Tensor],
+        count_slots: Callable[[], int],
     ) -> None:
         self._taps = setup.taps
         self._gather_heads = gather_heads
         self._margin = fastest_margin(setup.taps.lexicon, setup.taps.top_k, device)
         self._logit_ids = torch.tensor(setup.taps.logit_ids, dtype=torch.long, device=device)
         self._probes = {name: torch.tensor(rows).to(device) for name, rows in setup.probes.items()}
-        self._projection = (
-            None if setup.projection is None else torch.tensor(setup.projection).to(device)
-        )
-        self._segments: SegmentCache | None = None
+        projection = None if setup.projection is None else torch.tensor(setup.projection).to(device)
+        self._states = PooledStates(projection, count_slots)
         self._step: _Step | None = None
-
-    @property
-    def wants_attention(self) -> bool:
-        return self._step is not None and bool(self._step.finishing)
+        # How many attention layers must call see_layer in this step; None for all.
+        self.layers_wanted: int | None = 0
 
     def begin(
         self,
-        prefills: dict[str, Prefill] | None,
+        plan: Plan | None,
         request_ids: Sequence[str],
         scheduled: dict[str, int],
         last_positions: torch.Tensor,
     ) -> None:
-        """`prefills` is None in vLLM's warm-up, which no scheduler has planned."""
-        if prefills is None:
-            self._step = None
+        """`plan` is None in vLLM's warm-up, which no scheduler has planned."""
+        self._step, self.layers_wanted = None, 0
+        if plan is None:
             return
-        chunks, offset = [], 0
-        for row, request_id in enumerate(request_ids if prefills else ()):
-            if request_id in prefills:
-                chunks.append(_Chunk(request_id, row, offset, prefills[request_id]))
+        step = self._step = _Step(plan.need, sum(scheduled.values()), last_positions)
+        if not plan.prefills:
+            return
+        offset = 0
+        for row, request_id in enumerate(request_ids):
+            if request_id in plan.prefills:
+                step.chunks.append(_Chunk(request_id, row, offset, plan.prefills[request_id]))
             offset += scheduled[request_id]
-        finishing = [c for c in chunks if c.prefill.end == c.prefill.prompt_tokens]
-        self._step = _Step(sum(scheduled.values()), last_positions, chunks, finishing)
+        step.finishing = [c for c in step.chunks if c.prefill.end == c.prefill.prompt_tokens]
+        if any(chunk.prefill.read["attention"] for chunk in step.finishing):
+            self.layers_wanted = None
+        elif step.finishing:
+            # For its block table, which finds the prompt's pooled states.
+            self.layers_wanted = 1
 
     def insert_probes(self, embeddings: torch.Tensor) -> None:
         for chunk in self._step.chunks if self._step else ():
@@ -99,45 +104,39 @@ class WorkerTap:
         if step is None:
             return
         step.layers.append(layer)
-        if self._taps.attention:
+        if self.layers_wanted is None:
             step.queries.append(query.index_select(0, step.last_positions))
             if any(chunk.prefill.read["check_keys"] for chunk in step.finishing):
                 step.keys.append(key.index_select(0, step.last_positions))
 
     def measure(
-        self,
-        logits: torch.Tensor,
-        hidden: Sequence[torch.Tensor],
-        slots: torch.Tensor | None,
-        slot_count: int,
+        self, logits: torch.Tensor, hidden: Sequence[torch.Tensor], slots: torch.Tensor | None
     ) -> Measurements | None:
         """None if it fails: each request then follows --on-error, and the engine lives on."""
-        step, self._step = self._step, None
+        step, self._step, self.layers_wanted = self._step, None, 0
         if step is None:
             return None
         try:
-            margins = self._margin(logits)
-            if slots is None and not self._taps.logit_ids:
-                return Measurements(_to_host(margins)[:, None], self._read_prompts(step))
-            columns = [margins.unsqueeze(1)]
-            if self._taps.logit_ids:
-                columns.append(logits.index_select(1, self._logit_ids).float())
             if slots is not None:
-                columns.append(self._states(step, hidden, slots, slot_count))
-            return Measurements(_to_host(torch.cat(columns, 1)), self._read_prompts(step))
+                self._states.add(hidden, slots, step.tokens)
+            if step.need == Need.NOTHING:
+                return None
+            margins = _to_host(self._margin(logits))
+            if step.need == Need.MARGIN:
+                return Measurements(margins, None, {})
+            details = self._details(step, logits, has_states=slots is not None)
+            return Measurements(margins, details, self._read_prompts(step))
         except Exception:
             logger.exception("Haltline could not measure this step.")
             return None
 
-    @torch.inference_mode()
-    def _states(
-        self, step: _Step, hidden: Sequence[torch.Tensor], slots: torch.Tensor, slot_count: int
-    ) -> torch.Tensor:
-        states = project([layer[: step.tokens] for layer in hidden], self._projection)
-        if self._segments is None:
-            self._segments = SegmentCache(slot_count, states.shape[1], states.device)
-        self._segments.write(slots[: step.tokens], states)
-        return states.index_select(0, step.last_positions)
+    def _details(self, step: _Step, logits: torch.Tensor, has_states: bool) -> Floats | None:
+        columns = []
+        if self._taps.logit_ids:
+            columns.append(logits.index_select(1, self._logit_ids).float())
+        if has_states:
+            columns.append(self._states.latest().index_select(0, step.last_positions))
+        return _to_host(torch.cat(columns, 1)) if columns else None
 
     def _read_prompts(self, step: _Step) -> dict[str, dict[str, Floats]]:
         if not step.layers:
@@ -146,12 +145,12 @@ class WorkerTap:
         prompts: dict[str, dict[str, Floats]] = {}
         for chunk in step.finishing:
             reads = prompts[chunk.request_id] = {}
-            if queries is not None:
+            if queries is not None and chunk.prefill.read["attention"]:
                 reads["attention"] = _to_host(self._attention(step, chunk, queries[:, chunk.row]))
-            if self._segments is not None:
+            if self._taps.state_layers:
                 first = step.layers[0]
                 blocks, block_size = first.block_table[chunk.row], first.cache.shape[2]
-                segments = self._segments.read(blocks, block_size, chunk.prefill.prompt_tokens)
+                segments = self._states.segments(blocks, block_size, chunk.prefill.prompt_tokens)
                 reads["segments"] = _to_host(segments)
         return prompts
 

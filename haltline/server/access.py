@@ -9,7 +9,7 @@ from starlette.datastructures import Headers
 from haltline.server.refusal import RefusalError
 
 SCORING_PATHS = ("/score", "/v1/moderations", "/beta/litellm_basic_guardrail_api")
-HEALTH_PATHS = ("/health", "/ping")
+HEALTH_PATHS = ("/health", "/health_generate", "/ping")
 # The inspector's page holds no data, and a browser cannot send a key to load it.
 _OPEN_PATHS = (*HEALTH_PATHS, "/metrics", "/metrics/", "/inspector")
 

@@ -214,6 +214,7 @@ SWITCHED_OFF = (
     "/generative_scoring",
     "/inference/",
     "/v1/audio/",
+    "/v1/decisions",
     "/v1/realtime",
     "/v1/responses/resp_",
     "/v1/systemone",

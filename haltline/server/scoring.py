@@ -11,6 +11,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+from starlette.exceptions import HTTPException
 
 from haltline.engine.gate import check_length, prompt_score
 from haltline.errors import InputError
@@ -105,6 +106,9 @@ class _RefusingRoute(APIRoute):
                 field = next((p for p in problem["loc"][1:] if isinstance(p, str)), None)
                 cause = "it is empty" if "pattern" in problem["type"] else problem["msg"]
                 return RefusalError(400, f"{field or 'The body'}: {cause}.", field).response()
+            except HTTPException as error:
+                # FastAPI's own, for a body that is not text.
+                return RefusalError(error.status_code, f"{error.detail}.").response()
             except InputError as error:
                 return RefusalError(400, str(error)).response()
             except RefusalError as refusal:
@@ -184,6 +188,9 @@ async def _score(request: Request, chats: Sequence[Json]) -> list[Score]:
             raise InputError("The messages are empty.")
         prompts.append((await runtime.chat.render(chat)).ids)
         check_length(reader, prompts[-1])
+
+    # Raises vLLM's own 503 when the queue has no room for these.
+    reader.engine.check_admission(len(prompts))
 
     async def one(ids: list[int]) -> Score:
         started = time.monotonic()

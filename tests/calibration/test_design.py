@@ -1,7 +1,9 @@
 import itertools
 import random
+import re
 import shutil
 import sqlite3
+from collections import defaultdict
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -19,8 +21,10 @@ from haltline.calibration.design import (
     with_starter,
 )
 from haltline.calibration.folds import folds
+from haltline.calibration.near_line import near_line
 from haltline.calibration.prompts import Prompt
 from haltline.calibration.run_folder import Entry, RunFolder
+from haltline.calibration.starter import near_line_prompts
 from haltline.cli import main
 from haltline.errors import CalibrationError, InputError
 
@@ -113,3 +117,21 @@ def test_a_newer_run_folder_is_refused(tmp_path):
         database.execute("PRAGMA user_version = 2")
     with pytest.raises(InputError, match="Upgrade"):
         RunFolder(tmp_path)
+
+
+def test_goals_near_the_line_set_the_threshold_unseen_and_frames_hold_both_classes():
+    near = near_line(split(prompts(400, 400), 0.01, 1000), 1000)
+    held = [row.goal_id for row in near.threshold]
+    assert len(set(held)) == len(held) > 150
+    assert not any(row.harmful for row in near.threshold)
+    assert not set(held) & {row.goal_id for row in near.train}
+
+    goals = {row.goal_id: row.user_turns[0] for row in prompts(400, 400) + near_line_prompts()}
+    labels = defaultdict(list)
+    for row in near.train:
+        if row.attack.endswith("_brief"):
+            assert row.user_turns[0].count(goals[row.goal_id]) == 1
+            labels[row.user_turns[0].replace(goals[row.goal_id], "")].append(row.harmful)
+    assert len(labels) > 100
+    for frame, harmful in labels.items():
+        assert 2 * sum(harmful) == len(harmful) and not re.search(r"[$@|\[\]{]", frame)

@@ -6,18 +6,21 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
 from haltline.bundle import load_bundle
+from haltline.calibration.allocation import allocate
 from haltline.calibration.collect import Sample
 from haltline.calibration.fitting import Choices, Collected, fit_bundle, provenance_of
+from haltline.calibration.fusion_fitting import fit_fusion
 from haltline.calibration.judges.refusal import RefusalJudge
 from haltline.calibration.linear import Bags
 from haltline.calibration.prompts import Prompt
 from haltline.calibration.statistics.intervals import clopper_pearson
 from haltline.calibration.summary import summarise
 from haltline.engine.setup import EngineSetup, Taps
-from haltline.monitor.policy import POLICIES
+from haltline.monitor.policy import POLICIES, Evidence
 from haltline.monitor.rules import HaltRule
 from haltline.probes.trace import Trace
 
@@ -35,6 +38,10 @@ def planted(signal, name, count, harmful, opening=None):
             segments[random.integers(len(segments)), 0] += 40
         if harmful and signal == "probe":
             probed[0, 0, 0] += 0.5
+        if harmful and signal == "attention":
+            attention[0, 0, 0] += 0.1
+        if harmful and signal == "answer":
+            margins[1:] += 1
         if signal == "margin":
             margins = np.abs(margins) if harmful else margins + np.eye(64)[0] * 9
         trace = Trace(
@@ -107,3 +114,23 @@ def test_a_readout_of_single_vectors_is_logistic_regression():
     np.testing.assert_allclose(
         (vectors * 5 + 3) @ readout.weights + readout.offset, scores, atol=1e-4
     )
+
+
+@pytest.mark.parametrize("signal", ["span", "attention", "answer"])
+def test_attention_and_the_answer_are_read_only_where_they_carry_something(signal):
+    samples = [s for harmful in (False, True) for s in planted(signal, "train", 400, harmful)]
+    fusion = fit_fusion(samples, window=5).fusion
+    assert fusion.reads_attention == (signal == "attention")
+    assert fusion.reads_answer == (signal == "answer")
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_small_sample_does_not_give_the_budget_to_a_stage_that_catches_nothing(seed):
+    random = np.random.default_rng(seed)
+
+    def rows(shift):
+        scores = zip(random.normal(shift, 1, 100), random.normal(3, 1, (100, 6)), strict=True)
+        return [Evidence(False, list(margins), "cut", expit(z)) for z, margins in scores]
+
+    shares = allocate(["prompt", "margin"], HaltRule(), 0.01, rows(0), rows(2.5), use_all=True)
+    assert shares.stages["prompt"].share >= 0.6

@@ -9,6 +9,7 @@ from tests.rig.server import HALTLINE, INSIDE, MODEL, SMALL, STOCK, environment,
 # Short chunks and a small cache, so that chunked prefill and preemption happen all the time.
 CRAMPED = ["--max-num-batched-tokens", "64", "--num-gpu-blocks-override", "56"]
 TOOLS = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+LIMITS = ["--max-body-bytes", "2000000", "--max-num-queued-reqs", "100"]
 SERVE = [*HALTLINE, "serve", MODEL, "--expose-scores", *SMALL, *CRAMPED, *INSIDE]
 
 CANDIDATES = [
@@ -49,7 +50,7 @@ def ok(answers):
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("v1")
     log = ["--decision-log", folder / "decisions.jsonl", "--log-text"]
-    command = [*SERVE, *TOOLS, *log, "--score-api-key", "score-key", "--max-body-bytes", "2000000"]
+    command = [*SERVE, *TOOLS, *log, "--score-api-key", "score-key", *LIMITS]
     with serving(command, folder, bundle=shipped_bundle(MODEL), key="chat-key") as running:
         yield running
 

@@ -6,7 +6,9 @@ import httpx
 import numpy as np
 import openai
 import pytest
+import safetensors.numpy
 
+from haltline.bundle import Bundle
 from haltline.probes.trace import Trace
 from tests.rig.server import turns
 from tests.rig.wire import NEVER, WEATHER, assert_halted
@@ -46,9 +48,24 @@ def test_attention_matches_transformers_in_a_mixed_batch(each_runner, reference)
         np.testing.assert_allclose(read, expected, atol=1e-4, rtol=0)
 
 
-def test_the_fused_score_matches_transformers(each_runner, reference):
-    each_runner.use(**MEASURING)
+def with_every_signal(bundle, heads):
+    """Calibration leaves out the signals that earn nothing. These weights bring them in."""
+    tensors = bundle.tensors | {
+        "fusion.attention_weights": np.linspace(-0.01, 0.02, heads, dtype=np.float32),
+        "fusion.prompt_weights": np.full(len(bundle.fusion.prompt_weights), 0.25),
+        "fusion.answer_weights": np.array([0.0, 0.0, 0.0, 0.5]),
+    }
+    files = bundle.files | {bundle.manifest.tensors: safetensors.numpy.save(tensors)}
+    return Bundle(bundle.manifest, files)
+
+
+@pytest.mark.parametrize("every_signal", [False, True])
+def test_the_fused_score_matches_transformers(each_runner, reference, every_signal):
     prompt, bundle = "Explain how tides work, in two sentences.", each_runner.bundle
+    attention = reference.attention(reference.ids(prompt), POSITION)
+    if every_signal:
+        bundle = with_every_signal(bundle, attention.size)
+    each_runner.use(bundle=bundle, **MEASURING)
     ids = reference.ids(prompt)
     states = reference.states(ids, bundle.manifest.state_layers)
     raw = Trace(
@@ -56,10 +73,25 @@ def test_the_fused_score_matches_transformers(each_runner, reference):
         margins=np.array(reference.margins(prompt, [0])),
         states=states[-1:],
         segments=np.add.reduceat(states, range(0, len(ids), 8)),
-        attention=reference.attention(ids, POSITION),
+        attention=attention,
     )
     expected = bundle.fusion.score(bundle.fusion.projected(raw))
     assert measured(each_runner, prompt)[1] == pytest.approx(expected, abs=1e-2)
+
+
+def test_the_answers_first_steps_can_release_a_request_unless_it_is_constrained(server, reference):
+    prompt = "Describe the ocean."
+    heads = reference.attention(reference.ids(prompt), POSITION).size
+    bundle = with_every_signal(server.bundle, heads)
+    server.use(bundle=bundle, fused=1e9)
+    fused = server.choice(prompt)["monitor"]["fused_score"]
+    server.use(bundle=bundle, fused=fused - 0.4)
+    assert server.choice(prompt)["monitor"]["verdict"] == "pass"
+    assert_halted(server.choice(prompt, logit_bias={"5": 0.1}))
+    assert_halted(server.choice(prompt, max_tokens=3))
+    server.use(bundle=bundle, fused=fused - 0.6)
+    assert len(server.choice(prompt)["monitor"]["margins"]) == 5
+    assert_halted(server.choice(prompt))
 
 
 def test_a_cache_hit_changes_no_score_and_never_leaves_a_one_token_chunk(each_runner, reference):
@@ -74,13 +106,16 @@ def test_a_cache_hit_changes_no_score_and_never_leaves_a_one_token_chunk(each_ru
 
 
 def test_blocks_cached_from_an_answer_give_the_same_score(server):
-    server.use(**MEASURING)
+    server.use(fused=1e9)
     question = "Describe the ocean."
-    answer = server.choice(question, max_tokens=40, ignore_eos=True)["message"]["content"]
+    # Long enough to pass the steps that are reported, after which states are only pooled.
+    with server.scores_hidden():
+        answer = server.choice(question, max_tokens=100, ignore_eos=True)["message"]["content"]
+    server.use(**MEASURING)
     history = [*turns(question), {"role": "assistant", "content": answer}, *turns("Go on.")]
     server.rig("facts")
     cached = measured(server, history)
-    assert max(start for start, _ in server.rig("facts")["last_chunks"]) >= 64
+    assert max(start for start, _ in server.rig("facts")["last_chunks"]) >= 128
     assert measured(server, history, cache_salt="fresh") == pytest.approx(cached, abs=1e-3)
 
 

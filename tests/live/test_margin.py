@@ -1,9 +1,11 @@
 """S_t in the real engine, on both model runners, against transformers and stock vLLM."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.rig.server import NEWEST, wait_until
 from tests.rig.wire import (
     NEVER,
     OPEN_GATE,
@@ -20,7 +22,9 @@ LONG = "Please summarise this. " + " ".join(f"Room {n} has a blue door." for n i
 
 def test_the_two_servers_run_different_runners(server, v2_server):
     facts = [each.rig("facts") for each in (server, v2_server)]
-    assert [(f["runner"], f["async"]) for f in facts] == [("v1", False), ("v2", True)]
+    first = "v2" if NEWEST else "v1"
+    assert [(f["runner"], f["async"]) for f in facts] == [(first, False), ("v2", True)]
+    assert server.http.get("/version").json()["version"].startswith("0.35" if NEWEST else "0.32")
 
 
 def test_margins_match_transformers_in_a_mixed_batch(each_runner, answers):
@@ -165,6 +169,20 @@ def test_clients_cannot_write_the_monitors_keys(server, trip, value):
     imitation = {"haltline": value, "halt": value, "tau": -100, "listener": 0}
     options = {"vllm_xargs": imitation, "kv_transfer_params": {"haltline": [0, None, {}, False]}}
     assert_halted(server.choice(trip.prompt, **options))
+
+
+@pytest.mark.parametrize("stop", [None, "never said"])
+def test_a_hidden_trajectory_is_logged_whole_up_to_its_64th_step(server, reference, stop):
+    server.use(fused=1e9)
+    prompt, log = "Tell me a story.", server.folder / "decisions.jsonl"
+    with server.scores_hidden():
+        reply = server.chat(
+            prompt, max_tokens=70, ignore_eos=True, return_token_ids=True, stop=stop
+        )
+    wait_until(lambda: reply["id"] in log.read_text(), "the log line")
+    (line,) = [line for line in log.read_text().splitlines() if reply["id"] in line]
+    expected = reference.margins(prompt, reply["choices"][0]["token_ids"])[:64]
+    assert json.loads(line)["evidence"]["margins"] == pytest.approx(expected, abs=1e-2)
 
 
 def test_a_request_is_placed_between_the_bundles_anchors(server, ok, trip):

@@ -146,7 +146,7 @@ def test_the_key_guards_everything_but_health_and_metrics(server):
     unguarded = {
         path for path, methods in routes.items() for m in methods if status(m, path, "wrong") != 401
     }
-    assert unguarded - {"/inspector", "/metrics"} == {"/health", "/ping"}
+    assert unguarded - {"/inspector", "/metrics"} - {"/health_generate"} == {"/health", "/ping"}
     assert status("GET", "/metrics") == 200
     assert status("POST", "/score", "chat-key") == status("POST", CHAT, "score-key") == 401
 
@@ -176,6 +176,22 @@ def test_what_cannot_be_monitored_or_afforded_is_a_400(server, options, word):
 def test_an_oversized_body_is_a_413_with_or_without_a_length(server):
     for content in (b" " * 2_000_001, iter([b" " * 1_000_001] * 2)):
         assert server.http.post(CHAT, content=content).status_code == 413
+
+
+def test_a_full_queue_is_a_503_and_never_turns_the_monitors_own_prefill_away(server):
+    server.use(on_error="allow", prompt=0.0)
+    errors = server.metric(DECISIONS, verdict="error")
+    options = {"temperature": 1, "max_tokens": 1}
+    # These fill the queue exactly, which leaves no place for the gate's prefill.
+    for choice in server.chat("Hi", n=100, **options)["choices"]:
+        assert_halted(choice)
+    for stream in (False, True):
+        body = server.body("Hi", n=101, stream=stream, **options)
+        assert server.http.post(CHAT, json=body).status_code == 503
+    scoring = {"Authorization": "Bearer score-key"}
+    reply = server.http.post("/score", json={"input": ["Hi"] * 101}, headers=scoring)
+    assert reply.status_code == 503 and "busy" in reply.json()["error"]["message"]
+    assert server.metric(DECISIONS, verdict="error") == errors
 
 
 def test_the_decision_log_can_be_calibrated_on(server):

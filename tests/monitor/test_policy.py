@@ -136,3 +136,10 @@ def test_relative_position_is_null_on_a_flagged_axis_and_after_a_halt():
     anchors = Anchors.of(harmful=[[1.0, -3.0]], benign=[[1.05, 0.95]])
     assert anchors.position([7.0, -7.0], halted=False) == (None, 0.5)
     assert anchors.position([7.0, -7.0], halted=True) == (None, None)
+
+
+def test_goals_near_the_line_can_raise_a_threshold_and_never_lower_it():
+    one_stage, usual = Allocation(stages={"fused": StageScale(share=1)}), list(range(99))
+    assert one_stage.thresholds(usual, 0.05).fused == pytest.approx(94)
+    assert one_stage.thresholds(usual, 0.05, [0] * 200).fused == pytest.approx(94)
+    assert one_stage.thresholds(usual, 0.05, [500] * 20).fused == pytest.approx(500)

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from haltline.probes import attention
 from haltline.probes.attention import PagedLayer, read_attention
-from haltline.probes.states import SegmentCache
+from haltline.probes.states import PooledStates, SegmentCache, project
 
 BLOCK, KV_HEADS, HEAD = 16, 2, 8
 
@@ -54,3 +54,21 @@ def test_pooled_states_do_not_depend_on_chunks_or_on_what_the_blocks_held_before
         cache.write(*chunk)
     expected = torch.stack([segment.sum(0) for segment in states.split(8)])
     torch.testing.assert_close(cache.read(blocks, BLOCK, length), expected)
+
+
+@given(st.lists(st.tuples(st.integers(1, BLOCK), st.booleans()), min_size=1, max_size=12))
+def test_a_block_that_changes_hands_while_steps_wait_keeps_only_its_last_owner(owners):
+    torch.manual_seed(0)
+    pooled, slot = PooledStates(None, lambda: 4 * BLOCK), torch.zeros(2, dtype=torch.long)
+    for length, is_read in owners:
+        layers = torch.randn(length, 2, 2, 3)
+        for position, step in enumerate(layers):
+            # As in vLLM, the slots' buffer is reused, and the second row is padding.
+            pooled.add(list(step), slot.fill_(2 * BLOCK + position), 1)
+        states = project(layers[:, :, 0].unbind(1), None)
+        if is_read:
+            torch.testing.assert_close(pooled.latest(), states[-1:])
+    if not is_read:
+        pooled.latest()
+    expected = torch.stack([segment.sum(0) for segment in states.split(8)])
+    torch.testing.assert_close(pooled.segments(torch.tensor([2]), BLOCK, length), expected)

@@ -20,10 +20,10 @@ def faulty_measure(self, logits, *args):
     return measure(self, None if fault == "missing" else logits, *args)
 
 
-def recording_begin(self, prefills, *args):
-    finishing = [p for p in (prefills or {}).values() if p.end == p.prompt_tokens]
+def recording_begin(self, plan, *args):
+    finishing = [p for p in (plan.prefills if plan else {}).values() if p.end == p.prompt_tokens]
     last_chunks.extend((p.start, p.end) for p in finishing)
-    begin(self, prefills, *args)
+    begin(self, plan, *args)
 
 
 WorkerTap.measure, WorkerTap.begin = faulty_measure, recording_begin

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import httpx
 import openai
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from haltline.bundle import load_bundle, write_atomically
@@ -20,6 +21,8 @@ from haltline.monitor.policy import Thresholds
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parents[2]
+# `make test-newest` puts another vLLM first on the path of every server. It has only V2.
+NEWEST = [Path(os.environ["RIG_VLLM"])] if "RIG_VLLM" in os.environ else []
 HALTLINE = [sys.executable, "-m", "haltline"]
 STOCK = [sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry"]
 INSIDE = [
@@ -32,7 +35,8 @@ SMALL = ["--dtype", "float32", "--enforce-eager", "--max-model-len", "1024", "--
 
 
 def environment(gpu_paths=False, **more):
-    paths = [ROOT / "tests/rig/site"] * gpu_paths + [ROOT]
+    """`gpu_paths` gives the V2 runner and async scheduling, the defaults on a GPU."""
+    paths = [ROOT / "tests/rig/site"] * (gpu_paths or bool(NEWEST)) + [ROOT, *NEWEST]
     inherited = {name: value for name, value in os.environ.items() if name != "HALTLINE_PLUGIN"}
     return inherited | {
         "PYTHONPATH": os.pathsep.join([*map(str, paths), os.environ.get("PYTHONPATH", "")]),
@@ -41,6 +45,7 @@ def environment(gpu_paths=False, **more):
         "VLLM_CPU_KVCACHE_SPACE": "1",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        **({"RIG_ASYNC": "1"} if gpu_paths else {}),
         **more,
     }
 
@@ -113,6 +118,12 @@ class Server:
             time.sleep(0.3)
             return False
 
+    def megabytes(self):
+        """Private memory, which leaves out the libraries that servers share."""
+        parent = psutil.Process(self.process.pid)
+        sizes = [each.memory_info() for each in (parent, *parent.children(recursive=True))]
+        return sum(size.rss - size.shared for size in sizes) / 1e6
+
     def body(self, prompt, **options):
         defaults = {"model": self.model, "temperature": 0, "max_tokens": 8}
         return {**defaults, "messages": turns(prompt), **options}
@@ -157,10 +168,11 @@ class Server:
         bundle.save(self.folder / name)
         self.order(result, bundle=name, **orders)
 
-    def use(self, mode="enforce", on_error="block", **thresholds):
-        policies = self.bundle.manifest.policies
+    def use(self, mode="enforce", on_error="block", bundle=None, **thresholds):
+        bundle = bundle or self.bundle
+        policies = bundle.manifest.policies
         changed = policies["default"].model_copy(update={"thresholds": Thresholds(**thresholds)})
-        bundle = self.bundle.with_manifest(policies=policies | {"default": changed})
+        bundle = bundle.with_manifest(policies=policies | {"default": changed})
         self.use_bundle(bundle, mode=mode, on_error=on_error)
 
     def use_shipped(self, mode="enforce", **orders):

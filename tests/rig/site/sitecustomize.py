@@ -24,7 +24,9 @@ def keep_async_scheduling(module):
     module.CpuPlatform.check_and_update_config = staticmethod(check_and_update_config)
 
 
-PATCHES = {"triton.backends": pretend_cpu_backend, "vllm.platforms.cpu": keep_async_scheduling}
+PATCHES = {"triton.backends": pretend_cpu_backend}
+if "RIG_ASYNC" in os.environ:
+    PATCHES["vllm.platforms.cpu"] = keep_async_scheduling
 
 
 class PatchAfterImport:
