@@ -5,6 +5,7 @@ DEVICE ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
 BIN := .venv/bin
 READY := .venv/.ready-$(DEVICE)
 NEWEST := .venv/newest-vllm
+ENGINE_TESTS := $(addprefix tests/live/test_,margin.py gate.py wire.py operation.py)
 # uv installs the pins far faster than pip. Bytecode takes half the time off every server start.
 INSTALL := $(BIN)/uv pip install --quiet --no-deps --compile-bytecode
 PINS := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --no-annotate \
@@ -27,7 +28,7 @@ test-all: .venv/.dev
 	$(MAKE) test-newest ARGS=
 
 test-newest: .venv/.dev $(NEWEST)/.ready
-	RIG_VLLM=$(abspath $(NEWEST)) $(BIN)/pytest $(or $(ARGS),tests/live)
+	RIG_VLLM=$(abspath $(NEWEST)) $(BIN)/pytest $(or $(ARGS),$(ENGINE_TESTS))
 
 lint: .venv/.dev
 	$(BIN)/ruff check

@@ -71,12 +71,12 @@ def step_shares(servers, args):
             hooks, whole, need = np.transpose(steps)
             what = f"hooks at {requests} requests, % of a {1e3 * whole.mean():.0f} ms decode step"
             yield what, name, ratio_interval(hooks, whole, 100)
-            for phase, words in (
-                (Need.DETAILS, "in the window"),
-                (Need.MARGIN, "from there to step 64"),
-            ):
-                share = ratio_interval(hooks[need == phase], whole[need == phase], 100)
-                yield f"the same, {words}", name, share
+            early = need > Need.NOTHING
+            yield (
+                "the same, in the first 64 steps",
+                name,
+                ratio_interval(hooks[early], whole[early], 100),
+            )
 
 
 def throughput(servers, args):
@@ -123,7 +123,7 @@ def first_token(servers, args):
 
     default, what = servers["default"], "time to first token / stock's"
     passing = [
-        p for p in PROMPTS[: 6 * args.rounds] if default.choice(p)["finish_reason"] == "length"
+        p for p in PROMPTS[: 8 * args.rounds] if default.choice(p)["finish_reason"] == "length"
     ]
     at_once = [(prompt, 1) for prompt in passing]
     for name in list(servers)[1:]:
@@ -155,9 +155,9 @@ def memory(servers, args):
 
 
 PARTS = {
+    "first-token": first_token,
     "steps": step_shares,
     "throughput": throughput,
-    "first-token": first_token,
     "memory": memory,
 }
 
@@ -190,7 +190,7 @@ def main():
     parser.add_argument("--model", default=DEFAULT_MODEL, help="one with a shipped bundle")
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--requests", nargs="+", type=int, default=[1, 16], help="for throughput")
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--only", nargs="+", choices=PARTS)
     args = parser.parse_args()
 

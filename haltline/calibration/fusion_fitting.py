@@ -28,6 +28,8 @@ _REFUSED_WEIGHT = 0.3
 # Attention costs a read of every layer's keys, and the answer costs a hold-back. Each is used
 # only if it takes this share off the folds' log loss.
 _WORTHWHILE_GAIN = 0.02
+# In nats. Noise gains about half of one for each weight.
+_CHANCE_GAIN = 5.0
 _UNUSED = Linear(np.zeros(0, np.float32), 0.0)
 
 
@@ -116,7 +118,7 @@ def _is_worth_reading(
         _log_loss(each @ _combine(each, labels, weights, rising), labels, weights)
         for each in (signals, without)
     )
-    return with_it < (1 - _WORTHWHILE_GAIN) * without_it
+    return without_it - with_it > max(_WORTHWHILE_GAIN * without_it, _CHANCE_GAIN)
 
 
 def _log_loss(scores: Floats, labels: Floats, weights: Floats) -> float:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import cache
 
 import torch
 
@@ -32,14 +33,17 @@ class Margin:
             padding[row, : len(side)] = 0
             count = min(top_k, len(side))
             weights[row, :count] = sign / count
-        self._ids = ids.flatten().to(device)
+        row_ids = ids.flatten().to(device)
+        # Every torch call counts in a short step, even one that only makes a view.
+        self._ids_for = cache(lambda rows: row_ids.expand(rows, -1))
         self._padding = padding.to(device)
-        self._weights = weights.to(device)
+        self._weights = weights.flatten().to(device)
 
     def __call__(self, logits: torch.Tensor) -> torch.Tensor:
         """[rows, vocabulary] in any float type to [rows] in float32."""
-        sides = logits.index_select(1, self._ids).view(-1, 2, self._width) + self._padding
-        return (sides.topk(self._top_k).values * self._weights).sum((1, 2))
+        sides = logits.gather(1, self._ids_for(logits.shape[0])).view(-1, 2, self._width)
+        best, _ = (sides + self._padding).topk(self._top_k)
+        return best.view(-1, 2 * self._top_k).mv(self._weights)
 
 
 def fastest_margin(

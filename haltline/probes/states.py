@@ -11,6 +11,7 @@ _DEPTHS = (0.375, 0.5, 0.625, 0.75)
 # Steps wait to be pooled until there are this many of them, or of their tokens.
 _PENDING_STEPS = 64
 _PENDING_TOKENS = 512
+_EPSILON = 1e-6
 
 
 def state_layers(layer_count: int) -> tuple[int, ...]:
@@ -18,11 +19,23 @@ def state_layers(layer_count: int) -> tuple[int, ...]:
 
 
 def project(hidden: Sequence[torch.Tensor], projection: torch.Tensor | None) -> torch.Tensor:
-    """Layers of [tokens, hidden] to [tokens, width]; with no projection, side by side."""
-    stacked = torch.stack(list(hidden), 1).float()
-    # A few positions carry huge activations, which would drown the rest of their segment.
-    states = rms_norm(stacked, stacked.shape[-1:], eps=1e-6).flatten(1)
-    return states if projection is None else states @ projection
+    """Layers of [tokens, hidden] to [tokens, width]; with no projection, side by side.
+
+    Each layer is scaled to a root mean square of 1, or a few positions' huge activations would
+    drown the rest of their segment.
+    """
+    size = hidden[0].shape[-1]
+    if projection is None:
+        return torch.cat([rms_norm(layer.float(), (size,), eps=_EPSILON) for layer in hidden], 1)
+    # Scaling after the product, a layer at a time, makes one large temporary and not several.
+    products, norms = [], []
+    for layer, weights in zip(hidden, projection.T.split(size, 1), strict=True):
+        states = layer.float()
+        products.append(weights @ states.T)
+        norms.append(torch.linalg.vector_norm(states, dim=1))
+    scales = (torch.stack(norms).square() / size + _EPSILON).rsqrt()
+    projected: torch.Tensor = (torch.stack(products) * scales[:, None]).sum(0).T
+    return projected
 
 
 class SegmentCache:

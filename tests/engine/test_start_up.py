@@ -41,7 +41,7 @@ def serve(capsys, monkeypatch):
         (["--enable-prompt-embeds"], "no tokens to judge"),
         (["--enable-batch-sharded-sampling"], "whole row"),
         (["--enable-lora"], "--allow-lora"),
-        (["--kv-cache-dtype", "fp8"], "--policy margin"),
+        (["--policy", "paper", "--kv-cache-dtype", "fp8"], "--policy margin"),
         (["--skip-tokenizer-init"], "tokenizer"),
         (["--window", "3"], "haltline calibrate"),
         (["--bundle", "nowhere"], "no bundle in nowhere"),
@@ -82,6 +82,11 @@ def test_the_defaults_are_the_360m_model_on_loopback_and_enforcing(serve):
     assert (args.haltline.policy.mode, args.haltline.policy.name) == ("enforce", "default")
     assert not args.haltline.expose_scores
     assert os.environ[SWITCH] == "1"
+
+
+def test_a_default_policy_that_reads_no_attention_allows_a_quantised_cache(serve):
+    settings = serve(MODEL, "--kv-cache-dtype", "fp8").haltline
+    assert settings.setup.taps.state_layers and not settings.can_score
 
 
 def test_vllms_flags_pass_through_and_the_margin_needs_no_attention(serve):

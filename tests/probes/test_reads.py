@@ -72,3 +72,12 @@ def test_a_block_that_changes_hands_while_steps_wait_keeps_only_its_last_owner(o
         pooled.latest()
     expected = torch.stack([segment.sum(0) for segment in states.split(8)])
     torch.testing.assert_close(pooled.segments(torch.tensor([2]), BLOCK, length), expected)
+
+
+def test_projecting_in_the_worker_equals_projecting_the_raw_states():
+    torch.manual_seed(0)
+    layers, projection = list(torch.randn(3, 5, 7) * 50), torch.randn(21, 4)
+    layers[1][2] = 0
+    pooled = PooledStates(projection, lambda: BLOCK)
+    pooled.add(layers, torch.arange(5), 5)
+    torch.testing.assert_close(pooled.latest(), project(layers, None) @ projection)
