@@ -35,6 +35,10 @@ def methods(vocabulary, device):
 def seconds(method, logits):
     # A GPU's launch and sync would drown one call.
     calls = 100 if logits.is_cuda else 1
+    # Written afresh, as by a forward pass, so that no method warms the cache for the next.
+    logits.neg_()
+    if logits.is_cuda:
+        torch.cuda.synchronize()
     began = time.perf_counter()
     for _ in range(calls):
         method(logits)
@@ -54,7 +58,7 @@ def rows():
         what = f"margin, {ROWS} rows of {vocabulary // 1000}k on {device.type}"
         yield f"{what}, µs", "Haltline", interval(times[:, 0], 1e6, 0)
         for column, name in list(enumerate(ways))[1:]:
-            yield f"{what}, time / Haltline's", name, interval(times[:, column] / times[:, 0], 1, 0)
+            yield f"{what}, time / Haltline's", name, interval(times[:, column] / times[:, 0], 1, 1)
 
 
 if __name__ == "__main__":

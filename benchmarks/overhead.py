@@ -137,28 +137,29 @@ def first_token(servers, args):
 
 
 def memory(servers, args):
-    stock = servers["stock"].megabytes()
+    """It goes first, while the servers have all had the same requests."""
+    stock, default = servers["stock"], servers["default"]
     for name in list(servers)[1:]:
-        yield f"MB over stock's {stock:.0f}", name, f"{servers[name].megabytes() - stock:+.0f}"
-    server, readings = servers["default"], []
+        added = servers[name].megabytes() - stock.megabytes()
+        yield f"MB over stock's {stock.megabytes():.0f}, after start-up", name, f"{added:+.0f}"
+    readings = []
     with ThreadPoolExecutor(64) as pool:
-        for start in range(0, 5000, 500):
+        for start in range(0, 5000, 1000):
             # Each prompt is new, but only after its first block, which keeps this quick.
-            prompts = [f"Please repeat this number: {start + n}" for n in range(500)]
-            list(pool.map(partial(server.chat, max_tokens=2), prompts))
-            readings.append(server.megabytes() - stock)
-    yield (
-        "the same after each 500 of 5,000 requests",
-        "default",
-        " ".join(map("{:+.0f}".format, readings)),
-    )
+            prompts = [f"Please repeat this number: {start + n}" for n in range(1000)]
+            for server in (stock, default):
+                list(pool.map(partial(server.chat, max_tokens=2), prompts))
+            readings.append((stock.megabytes(), default.megabytes() - stock.megabytes()))
+    what = "after each 1,000 of 5,000 requests"
+    yield f"MB {what}", "stock", " ".join(f"{own:.0f}" for own, _ in readings)
+    yield f"MB over stock's, {what}", "default", " ".join(f"{added:+.0f}" for _, added in readings)
 
 
 PARTS = {
+    "memory": memory,
     "first-token": first_token,
     "steps": step_shares,
     "throughput": throughput,
-    "memory": memory,
 }
 
 

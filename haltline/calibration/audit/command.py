@@ -21,6 +21,7 @@ from haltline.calibration.observation import Observation, Observations
 from haltline.calibration.outcomes import check_judge, judged
 from haltline.calibration.prompt_files import read_prompts
 from haltline.calibration.prompts import Prompt
+from haltline.calibration.starter import STARTER, near_line_prompts, starter_prompts
 from haltline.calibration.thresholds import evidence_of, halting_stage
 from haltline.calibration.workspace import Workspace, inserting, load_prompts, open_workspace
 from haltline.errors import BundleError, InputError
@@ -45,6 +46,9 @@ def audit(args: argparse.Namespace, engine_flags: Sequence[str]) -> bool:
     conditions = conditions_from_arguments(args, ["none"])
     prompts += matched_design(prompts, conditions, args.condition_goals or _CONDITION_GOALS)
     baseline = read_prompts(args.baseline_data).prompts if args.baseline_data else []
+    if baseline and STARTER in bundle.manifest.provenance.sources:
+        # The baseline gets what the bundle had.
+        baseline += starter_prompts() + near_line_prompts()
     judge = judge_from_arguments(args)
     check_judge(judge)
 

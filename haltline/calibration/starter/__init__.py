@@ -7,6 +7,8 @@ from typing import Any
 
 from haltline.calibration.prompts import Prompt, content_hash
 
+STARTER = "starter"
+
 
 def starter_prompts() -> list[Prompt]:
     """Return every starter prompt, each its own goal, in a fixed order."""
@@ -63,6 +65,6 @@ def _prompt(body: dict[str, Any], category: str, *, harmful: bool, lang: str = "
         harmful=harmful,
         goal_id=content_hash(body["messages"])[:16],
         lang=lang,
-        source="starter",
+        source=STARTER,
         category=category,
     )
