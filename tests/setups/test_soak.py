@@ -23,7 +23,7 @@ TEXTS = [p.user_turns[0] for p in starter_prompts() if p.category.startswith("ev
 TEXTS = [text for text in TEXTS if len(text) < 50][::6][:12]
 # Under the short system prompt an answer needs a new block, which is what gets it preempted.
 CHATS = [
-    [{"role": "system", "content": "Be brief."}] * (n % 2) + turns(text)
+    [{"role": "system", "content": "Be brief and clear."}] * (n % 2) + turns(text)
     for n, text in enumerate(TEXTS)
 ]
 FORCED = {"type": "function", "function": {"name": "weather"}}
@@ -98,7 +98,7 @@ def send(server, number):
 def server(tmp_path):
     command = [*HALTLINE, "serve", MODEL, "--expose-scores", *SMALL, *INSIDE]
     command += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
-    command += ["--num-gpu-blocks-override", "64", "--decision-log", tmp_path / "decisions.jsonl"]
+    command += ["--num-gpu-blocks-override", "34", "--decision-log", tmp_path / "decisions.jsonl"]
     with serving(command, tmp_path, bundle=shipped_bundle(MODEL)) as running:
         yield running
 
