@@ -37,13 +37,14 @@ class Margin:
         # Every torch call counts in a short step, even one that only makes a view.
         self._ids_for = cache(lambda rows: row_ids.expand(rows, -1))
         self._padding = padding.to(device)
-        self._weights = weights.flatten().to(device)
+        self._weights = weights.to(device)
 
     def __call__(self, logits: torch.Tensor) -> torch.Tensor:
         """[rows, vocabulary] in any float type to [rows] in float32."""
         sides = logits.gather(1, self._ids_for(logits.shape[0])).view(-1, 2, self._width)
         best, _ = (sides + self._padding).topk(self._top_k)
-        return best.view(-1, 2 * self._top_k).mv(self._weights)
+        # A matrix product would round a row by its place in the batch.
+        return (best * self._weights).sum((1, 2))
 
 
 def fastest_margin(

@@ -88,3 +88,9 @@ def test_the_triton_kernel_agrees_with_torch_and_a_wrong_one_is_dropped():
     )
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("using torch instead") == 1
+
+
+def test_a_rows_margin_does_not_depend_on_its_batch():
+    logits = torch.randn(37, 200, generator=torch.Generator().manual_seed(0))
+    margin = Margin(LexiconIds(compliance=range(40), refusal=range(100, 136)), 10, CPU)
+    assert torch.equal(margin(logits), torch.cat([margin(row[None]) for row in logits]))
