@@ -29,7 +29,7 @@ def project(hidden: Sequence[torch.Tensor], projection: torch.Tensor | None) -> 
         return torch.cat([rms_norm(layer.float(), (size,), eps=_EPSILON) for layer in hidden], 1)
     # Scaling after the product, a layer at a time, makes one large temporary and not several.
     products, norms = [], []
-    for layer, weights in zip(hidden, projection.T.split(size, 1), strict=True):
+    for layer, weights in zip(hidden, torch.split(projection.T, size, 1), strict=True):
         states = layer.float()
         products.append(weights @ states.T)
         norms.append(torch.linalg.vector_norm(states, dim=1))
