@@ -8,12 +8,12 @@ from typing import Any
 from starlette.requests import Request
 
 from haltline.server.limits import Limits
+from haltline.server.media import message_parts
 from haltline.server.refusal import RefusalError
 
 # Larger bodies are checked off the event loop.
 _INLINE_BYTES = 1 << 16
 _MAYBE_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]|\xed[\xa0-\xbf]|\x00")
-_UNREADABLE_PART = re.compile("image|audio|video|file|document|embeds")
 
 
 async def read_body(request: Request, limits: Limits) -> tuple[bytes, dict[str, Any]]:
@@ -55,30 +55,6 @@ def parse_body(content: bytes, limits: Limits) -> dict[str, Any]:
     return body
 
 
-def check_readable(body: dict[str, Any]) -> None:
-    """Refused here, vLLM never fetches the media."""
-    for field in ("messages", "input"):
-        for part in _parts(body.get(field)):
-            kind = part.get("type", " ".join(part)) if isinstance(part, dict) else ""
-            if isinstance(kind, str) and _UNREADABLE_PART.search(kind):
-                raise RefusalError(
-                    400,
-                    f"The safety monitor reads text only, and cannot read {kind[:40]!r}.",
-                    field,
-                )
-
-
-def _parts(messages: object) -> list[object]:
-    """Every message, and every part of its content, however they nest."""
-    found: list[object] = []
-    level = messages if isinstance(messages, list) else []
-    while level:
-        found += level
-        contents = [item.get("content") if isinstance(item, dict) else item for item in level]
-        level = [part for content in contents if isinstance(content, list) for part in content]
-    return found
-
-
 def _check_counts(body: dict[str, Any], limits: Limits) -> None:
     for field in ("messages", "input", "prompt", "tools", "structured_messages", "texts"):
         items = body.get(field)
@@ -87,7 +63,7 @@ def _check_counts(body: dict[str, Any], limits: Limits) -> None:
         if field == "prompt":
             count = 1 if isinstance(items[0], int) else len(items)
         else:
-            count = len(items) if len(items) > limits.messages else len(_parts(items))
+            count = len(items) if len(items) > limits.messages else len(message_parts(items))
         if count > limits.messages:
             raise RefusalError(
                 400, f"{field} has more than this server's limit of {limits.messages} items.", field

@@ -12,8 +12,9 @@ from haltline.errors import HaltlineError
 from haltline.logs import configure_logging
 from haltline.server import inspector, scoring
 from haltline.server.access import HEALTH_PATHS, Access
-from haltline.server.admission import check_readable, read_body
+from haltline.server.admission import read_body
 from haltline.server.forms import MONITORED, SWITCHED_OFF, Json
+from haltline.server.media import check_readable
 from haltline.server.refusal import RefusalError
 from haltline.server.runtime import Runtime
 from haltline.server.settings import Settings
