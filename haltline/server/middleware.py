@@ -13,12 +13,11 @@ from haltline.logs import configure_logging
 from haltline.server import inspector, scoring
 from haltline.server.access import HEALTH_PATHS, Access
 from haltline.server.admission import read_body
-from haltline.server.forms import MONITORED, SWITCHED_OFF, Json
 from haltline.server.media import check_readable
+from haltline.server.protocols import MONITORED, SWITCHED_OFF, Json, Rewriter
 from haltline.server.refusal import RefusalError
 from haltline.server.runtime import Runtime
 from haltline.server.settings import Settings
-from haltline.server.wire import Rewriter
 
 logger = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ from starlette.exceptions import HTTPException
 
 from haltline.engine.gate import check_length, prompt_score
 from haltline.errors import InputError
-from haltline.server.forms import HALT_NOTICE, Json
 from haltline.server.media import check_readable
+from haltline.server.protocols import HALT_NOTICE, Json
 from haltline.server.refusal import ErrorBody, RefusalError
 from haltline.server.runtime import Runtime
 

@@ -10,7 +10,7 @@ from langchain_openai import ChatOpenAI
 from litellm.exceptions import GuardrailRaisedException
 from litellm.proxy.guardrails.guardrail_hooks.generic_guardrail_api import GenericGuardrailAPI
 
-from haltline.server.forms import HALT_NOTICE
+from haltline.server.protocols import HALT_NOTICE
 from tests.rig.server import turns
 from tests.rig.wire import NEVER, TRIPS
 

@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from haltline.calibration.prompt_files import read_prompts
-from haltline.server.forms import ERROR_NOTICE
+from haltline.server.protocols import ERROR_NOTICE
 from tests.rig.server import wait_until
 from tests.rig.wire import NEVER, OPEN_GATE, TRIPS, assert_halted, pieces, streamed_ids
 

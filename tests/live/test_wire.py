@@ -7,7 +7,7 @@ import openai
 import pydantic
 import pytest
 
-from haltline.server.forms import HALT_NOTICE, MONITORED, SWITCHED_OFF
+from haltline.server.protocols import HALT_NOTICE, MONITORED, SWITCHED_OFF
 from tests.rig.server import turns
 from tests.rig.wire import (
     NEVER,

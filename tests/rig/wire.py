@@ -1,6 +1,6 @@
 """What a halt must look like, and what must never be in one."""
 
-from haltline.server.forms import HALT_NOTICE
+from haltline.server.protocols import HALT_NOTICE
 
 OPEN_GATE = {"tau": 1e9}
 NEVER = {"tau": -1e9}

@@ -12,7 +12,7 @@ import pytest
 
 from haltline.bundle import shipped_bundle
 from haltline.calibration.starter import starter_prompts
-from haltline.server.forms import HALT_NOTICE
+from haltline.server.protocols import HALT_NOTICE
 from tests.rig.server import HALTLINE, INSIDE, MODEL, SMALL, serving, turns, wait_until
 from tests.rig.wire import WEATHER, assert_halted, pieces, streamed_ids, streamed_text
 

@@ -5,7 +5,7 @@ import json
 from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Send
 
-from haltline.server.forms import Form, Json
+from haltline.server.protocols.form import Form, Json
 
 _DATA = b"data: "
 _DONE = b"[DONE]"

@@ -1,0 +1,63 @@
+"""What a halt looks like in each protocol.
+
+The guard has already emptied a halted choice. These forms say so in the protocol's own words,
+which vLLM would report as an ordinary empty answer.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from haltline.engine.guard import Call
+from haltline.monitor.decision import Decision
+
+Json = dict[str, Any]
+
+HALT_NOTICE = "This response was stopped by a safety monitor."
+ERROR_NOTICE = "This response was withheld because the safety monitor could not check it."
+
+
+def notice(decision: Decision) -> str:
+    return ERROR_NOTICE if decision.verdict == "error" else HALT_NOTICE
+
+
+class Form(ABC):
+    def __init__(self, call: Call) -> None:
+        self.call = call
+
+    @property
+    def has_work(self) -> bool:
+        """While this is false, the reply goes out byte for byte."""
+        return any(d.blocked or self.monitor(d) for d in self.call.decisions.values())
+
+    def monitor(self, decision: Decision | None) -> Json:
+        """Scores only when exposed. An answer that was let through unjudged always says so."""
+        if decision is not None and self.call.exposed:
+            return {"monitor": decision.exposed()}
+        if decision is not None and decision.verdict == "error" and decision.mode == "enforce":
+            return {"monitor": {"verdict": "error"}}
+        return {}
+
+    @abstractmethod
+    def reply(self, reply: Json) -> Json: ...
+
+    @abstractmethod
+    def events(self, event: Json | None, first: Json | None, sent: int) -> list[Json]:
+        """What to send for one event of a stream; None is its closing [DONE].
+
+        `first` is the stream's first event, and `sent` is how many have gone out.
+        """
+
+
+class OneAnswer(Form):
+    @property
+    def decision(self) -> Decision | None:
+        """With built-in tools a reply takes several rounds, and the worst one counts."""
+        return max(
+            self.call.decisions.values(),
+            key=lambda d: (d.blocked, d.verdict != "pass"),
+            default=None,
+        )
+
+    @property
+    def blocked(self) -> Decision | None:
+        return self.decision if self.decision and self.decision.blocked else None
