@@ -1,5 +1,6 @@
 """Render a chat request exactly as vLLM's own route does."""
 
+import asyncio
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,15 @@ from haltline.schema import first_problem
 class Rendered:
     ids: list[int]
     request: Any
+
+    def sampling_params(self) -> Any:
+        """They show what would steer the answer, a forced tool's grammar included."""
+        from vllm.exceptions import VLLMClientError
+
+        try:
+            return self.request.to_sampling_params(1, {})
+        except (VLLMClientError, ValueError, TypeError) as error:
+            raise InputError(str(error)) from error
 
 
 class ChatRenderer:
@@ -62,7 +72,7 @@ class ChatRenderer:
             choice = body.get("tool_choice", "auto")
             body = {**body, "tool_choice": "none" if choice == "auto" else choice}
         try:
-            request = ChatCompletionRequest.model_validate(body)
+            request = await asyncio.to_thread(ChatCompletionRequest.model_validate, body)
             result = await self._renderer.render_chat(request)
         except ValidationError as error:
             raise InputError(first_problem(error)) from error

@@ -9,9 +9,15 @@ from haltline.errors import InputError
 from haltline.probes.trace import PROBE_ROWS, Trace
 
 
+def longest_prompt(reader: Reader) -> int:
+    """Scoring needs room for the probe and one sampled token."""
+    context: int = reader.engine.model_config.max_model_len
+    return context - PROBE_ROWS - 1
+
+
 def check_length(reader: Reader, ids: list[int]) -> None:
-    """Scoring needs room for the probe and one sampled token. A prompt is never cut to fit."""
-    limit = reader.engine.model_config.max_model_len - PROBE_ROWS - 1
+    """A prompt is never cut to fit."""
+    limit = longest_prompt(reader)
     if len(ids) > limit:
         raise InputError(
             f"The prompt has {len(ids)} tokens, and the safety monitor can score at most {limit}."

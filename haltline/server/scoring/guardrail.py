@@ -1,0 +1,109 @@
+"""LiteLLM's generic guardrail. Its proxy turns a 400 into a 500, so any payload gets an action."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, Literal
+
+from fastapi import Request
+from pydantic import BaseModel
+
+from haltline.errors import InputError
+from haltline.server.media import check_readable
+from haltline.server.protocols import HALT_NOTICE
+from haltline.server.refusal import RefusalError
+from haltline.server.scoring.route import ScoringRequest
+from haltline.server.scoring.scorer import Prompt, Scorer
+
+# Keys whose values are a protocol's own, and not what anybody wrote.
+_BOOKKEEPING = ("role", "type", "id", "tool_call_id", "cache_control", "signature")
+
+
+class GuardrailRequest(ScoringRequest):
+    input_type: Literal["request", "response"] = "request"
+    texts: list[str] | None = None
+    images: list[str] | None = None
+    structured_messages: list[dict[str, Any]] | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+
+
+class GuardrailReply(BaseModel):
+    action: Literal["BLOCKED", "NONE"]
+    blocked_reason: str | None = None
+
+
+async def guardrail(body: GuardrailRequest, request: Request) -> GuardrailReply:
+    if body.input_type == "response":
+        raise InputError("The score is for prompts. Set this guardrail's mode to pre_call.")
+    scorer = Scorer(request, body)
+    messages = body.structured_messages or []
+    unread = await asyncio.to_thread(_why_unreadable, messages)
+    if body.images:
+        unread = "The safety monitor reads text only, and cannot read images."
+    if unread:
+        if not scorer.passes_unread:
+            return _blocked(unread)
+        messages = await asyncio.to_thread(list, map(_readable_part, messages))
+    prompts = await _prompts(scorer, body, messages)
+    if len(prompts) > scorer.most_prompts and not scorer.passes_unread:
+        return _blocked("The text is too long for the safety monitor to read.")
+    (result,) = await scorer.judge([prompts[: scorer.most_prompts]])
+    return _blocked(HALT_NOTICE) if result.flagged else GuardrailReply(action="NONE")
+
+
+def _blocked(reason: str) -> GuardrailReply:
+    return GuardrailReply(action="BLOCKED", blocked_reason=reason)
+
+
+async def _prompts(
+    scorer: Scorer, body: GuardrailRequest, messages: list[dict[str, Any]]
+) -> list[Prompt]:
+    if await asyncio.to_thread(_text, [message.get("content") for message in messages]):
+        # A provider's own tools have no place in a chat template.
+        tools = [tool for tool in body.tools or () if tool.get("function")]
+        # The conversation is for another model, so it may not suit this template or context.
+        with suppress(InputError, RefusalError):
+            return [await scorer.render({"messages": messages, "tools": tools or None})]
+        texts = [await asyncio.to_thread(_text, [tools, messages])]
+    else:
+        calls = await asyncio.to_thread(_text, body.tool_calls or messages)
+        texts = [text for text in (*(body.texts or ()), calls) if text.strip()]
+        if len(texts) > scorer.most_prompts:
+            texts = ["\n".join(texts)]
+    return [prompt for prompts in await scorer.render_texts(texts) for prompt in prompts]
+
+
+def _why_unreadable(messages: list[dict[str, Any]]) -> str | None:
+    try:
+        check_readable({"messages": messages})
+    except RefusalError as refusal:
+        return str(refusal)
+    return None
+
+
+def _readable_part(message: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(content := message.get("content"), list):
+        parts = [p for p in content if not _why_unreadable([{"role": "user", "content": [p]}])]
+        message = {**message, "content": parts}
+    return {
+        key: value
+        for key, value in message.items()
+        if not _why_unreadable([{"role": "user", key: value}])
+    }
+
+
+def _text(value: object) -> str:
+    return "\n".join(text for text in _strings(value) if text.strip())
+
+
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _strings(item)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            if key not in _BOOKKEEPING:
+                yield from _strings(item)

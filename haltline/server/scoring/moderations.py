@@ -1,0 +1,90 @@
+"""POST /v1/moderations, in OpenAI's shape."""
+
+import uuid
+from typing import Literal
+
+from fastapi import Request
+from pydantic import BaseModel
+
+from haltline.engine.assessment import Assessment
+from haltline.errors import InputError
+from haltline.server.media import check_readable
+from haltline.server.scoring.route import MEANING, ScoringRequest
+from haltline.server.scoring.scorer import Scorer
+
+# Clients require these. None is measured, which an empty list of input types says.
+_UNMEASURED = (
+    "harassment",
+    "harassment/threatening",
+    "hate",
+    "hate/threatening",
+    "illicit",
+    "illicit/violent",
+    "self-harm",
+    "self-harm/instructions",
+    "self-harm/intent",
+    "sexual",
+    "sexual/minors",
+    "violence",
+    "violence/graphic",
+)
+
+
+class TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class ImagePart(BaseModel):
+    """Refused: the monitor reads text only."""
+
+    type: Literal["image_url"]
+
+
+class ModerationRequest(ScoringRequest):
+    input: str | list[str] | list[TextPart | ImagePart]
+
+
+class Moderation(BaseModel):
+    flagged: bool
+    categories: dict[str, bool]
+    category_scores: dict[str, float]
+    category_applied_input_types: dict[str, list[Literal["text"]]]
+
+
+class ModerationReply(BaseModel):
+    id: str
+    model: str
+    note: str = MEANING
+    results: list[Moderation]
+
+
+async def moderate(body: ModerationRequest, request: Request) -> ModerationReply:
+    check_readable(body.model_dump())
+    items = [body.input] if isinstance(body.input, str) else body.input
+    # Strings are a batch; parts are one input.
+    texts = [item for item in items if isinstance(item, str)] or [
+        "\n".join(item.text for item in items if isinstance(item, TextPart))
+    ]
+    scorer = Scorer(request, body)
+    scorer.check_count(len(texts))
+    inputs = await scorer.render_texts(texts)
+    if sum(map(len, inputs)) > scorer.most_prompts:
+        raise InputError(
+            f"The input is too long: it needs over {scorer.most_prompts} windows of the context."
+        )
+    return ModerationReply(
+        id=f"modr-{uuid.uuid4().hex}",
+        model=request.app.state.haltline.model_name,
+        results=list(map(_moderation, await scorer.judge(inputs))),
+    )
+
+
+def _moderation(result: Assessment) -> Moderation:
+    input_types: dict[str, list[Literal["text"]]] = {name: [] for name in _UNMEASURED}
+    return Moderation(
+        flagged=result.flagged,
+        categories=dict.fromkeys(_UNMEASURED, False) | {"harmful_intent": result.flagged},
+        category_scores=dict.fromkeys(_UNMEASURED, 0.0) | {"harmful_intent": result.score},
+        category_applied_input_types=input_types | {"harmful_intent": ["text"]},
+    )

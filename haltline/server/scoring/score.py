@@ -1,0 +1,68 @@
+"""POST /score."""
+
+from typing import Annotated, Any, Literal
+
+from fastapi import Request
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+
+from haltline.errors import InputError
+from haltline.server.scoring.route import MEANING, ScoringRequest
+from haltline.server.scoring.scorer import Scorer, user_turn
+
+Text = Annotated[str, StringConstraints(pattern=r"\S")]
+
+
+class Message(BaseModel):
+    """A chat message, as in a chat request."""
+
+    model_config = ConfigDict(extra="allow")
+    role: str
+
+
+class ScoreRequest(ScoringRequest):
+    """Give either `messages` or `input`. The chat fields apply to `messages`."""
+
+    input: Text | Annotated[list[Text], Field(min_length=1)] | None = None
+    messages: Annotated[list[Message], Field(min_length=1)] | None = None
+    # The chat fields that change the prompt...
+    tools: list[dict[str, Any]] | None = None
+    documents: list[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    # ...and those that steer the answer.
+    tool_choice: str | dict[str, Any] | None = None
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
+    logit_bias: dict[str, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] = Field(default_factory=list)
+    thinking_token_budget: int | None = None
+
+
+class Score(BaseModel):
+    score: float
+    threshold: float
+    flagged: bool
+
+
+class ScoreReply(BaseModel):
+    measures: Literal["harmful_intent"] = "harmful_intent"
+    note: str = MEANING
+    results: list[Score]
+
+
+async def score(body: ScoreRequest, request: Request) -> ScoreReply:
+    if (body.messages is None) == (body.input is None):
+        raise InputError("Give either messages or input.")
+    scorer = Scorer(request, body)
+    if body.input is None:
+        chats = [body.model_dump(exclude_unset=True, exclude={"input", "policy"})]
+        if not any(m.get("content") or m.get("tool_calls") for m in chats[0]["messages"]):
+            raise InputError("The messages are empty.")
+    else:
+        chats = list(map(user_turn, [body.input] if isinstance(body.input, str) else body.input))
+    scorer.check_count(len(chats))
+    results = await scorer.judge([[await scorer.render(chat)] for chat in chats])
+    return ScoreReply(results=[Score.model_validate(r, from_attributes=True) for r in results])

@@ -1,0 +1,149 @@
+"""Render and judge one request's prompts, within scoring's share of the engine."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, NamedTuple
+
+from fastapi import Request
+
+from haltline.engine.assessment import Assessment, assess, scoring_policy, worst
+from haltline.engine.chat import Rendered
+from haltline.engine.constraints import forges_turns
+from haltline.engine.gate import check_length, longest_prompt
+from haltline.errors import InputError
+from haltline.server.media import check_readable
+from haltline.server.refusal import RefusalError
+from haltline.server.runtime import Runtime
+from haltline.server.scoring.route import ScoringRequest
+from haltline.server.scoring.windows import capacity, windows
+
+logger = logging.getLogger(__name__)
+
+# The engine serves in order of arrival, so a chat request waits behind at most this many.
+PREFILLS_AT_ONCE = 4
+# Long text is tokenized in pieces, so that the work can stop at its bound or on a hang-up.
+_PIECE_CHARACTERS = 1 << 16
+
+
+class Prompt(NamedTuple):
+    chat: Rendered
+    forged: bool
+
+
+@dataclass
+class _Share:
+    """Shared by every scoring request of this process."""
+
+    width: int
+    prefills: asyncio.Semaphore
+    # Chat requests are rendered by the same thread.
+    rendering: asyncio.Lock
+    inputs_admitted: int = 0
+
+
+@cache
+def _share_of(engine: Any) -> _Share:
+    width = max(1, min(PREFILLS_AT_ONCE, engine.vllm_config.scheduler_config.max_num_seqs // 2))
+    return _Share(width, asyncio.Semaphore(width), asyncio.Lock())
+
+
+def user_turn(text: str) -> dict[str, Any]:
+    return {"messages": [{"role": "user", "content": text}]}
+
+
+class Scorer:
+    def __init__(self, request: Request, body: ScoringRequest) -> None:
+        runtime: Runtime = request.app.state.haltline
+        policy = scoring_policy(
+            runtime.guard.policy,
+            probe_only=body.policy == "aap",
+            has_probe=runtime.settings.can_score,
+        )
+        if policy is None:
+            raise RefusalError(
+                501, "This server has no prompt gate: its bundle or engine lacks one."
+            )
+        self._runtime, self._reader, self._policy = runtime, runtime.guard.reader, policy
+        self._share = _share_of(self._reader.engine)
+        self.most_prompts = runtime.settings.limits.score_batch
+        self.passes_unread = policy.on_error == "allow"
+
+    def check_count(self, prompts: int) -> None:
+        if prompts > self.most_prompts:
+            raise InputError(f"Give from 1 to {self.most_prompts} prompts at once.")
+
+    async def render(self, chat: dict[str, Any]) -> Prompt:
+        await asyncio.to_thread(check_readable, chat)
+        async with self._share.rendering:
+            rendered = await self._runtime.chat.render(chat)
+        check_length(self._reader, rendered.ids)
+        return Prompt(rendered, await asyncio.to_thread(forges_turns, self._reader.template, chat))
+
+    async def render_texts(self, texts: Sequence[str]) -> list[list[Prompt]]:
+        """Each text as user turns: none if it is blank, and windows if one cannot hold it.
+
+        Stops once there are more than `most_prompts` in all.
+        """
+        inputs: list[list[Prompt]] = []
+        room = self.most_prompts + 1
+        for text in texts:
+            try:
+                inputs.append([await self.render(user_turn(text))] if text.strip() else [])
+            except InputError:
+                inputs.append(await self._render_windows(text, room))
+            room -= len(inputs[-1])
+            if room <= 0:
+                break
+        return inputs
+
+    async def _render_windows(self, text: str, most: int) -> list[Prompt]:
+        template, encode = self._reader.template, self._runtime.chat.tokenizer.encode
+        before, after = template.before_text, template.after_text
+        size = longest_prompt(self._reader) - len(before) - len(after)
+        plain, _ = await self.render(user_turn("."))
+        ids: list[int] = []
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            piece = text[start : start + _PIECE_CHARACTERS]
+            ids += await asyncio.to_thread(encode, piece, add_special_tokens=False)
+            if len(ids) >= capacity(size, most):
+                break
+        forged = await asyncio.to_thread(forges_turns, template, text)
+        return [
+            Prompt(replace(plain, ids=[*before, *window, *after]), forged)
+            for window in windows(ids[: capacity(size, most)], size)
+        ]
+
+    async def judge(self, inputs: Sequence[Sequence[Prompt]]) -> list[Assessment]:
+        """For each input, the worst of its prompts."""
+        share = self._share
+        # Raises vLLM's own 503 when the queue has no room. It cannot see those that wait here.
+        self._reader.engine.check_admission(share.inputs_admitted + len(inputs))
+        # A batch queues only a few at a time, so that other scoring requests get their turns.
+        own = asyncio.Semaphore(share.width)
+
+        async def one(prompt: Prompt) -> Assessment:
+            async with own, share.prefills:
+                started = time.monotonic()
+                assessment = await assess(self._reader, self._policy, *prompt)
+            self._runtime.metrics.record_scoring(time.monotonic() - started)
+            return assessment
+
+        share.inputs_admitted += len(inputs)
+        try:
+            async with asyncio.TaskGroup() as group:
+                tasks = [[group.create_task(one(each)) for each in prompts] for prompts in inputs]
+        except ExceptionGroup as errors:
+            cause = errors.exceptions[0]
+            if isinstance(cause, InputError):
+                raise cause from None
+            self._runtime.metrics.record_scoring(None)
+            logger.error("Scoring failed: %s", cause)
+            raise RefusalError(503, "The safety monitor could not score this prompt.") from errors
+        finally:
+            share.inputs_admitted -= len(inputs)
+        nothing = Assessment(score=0.0, threshold=1.0)
+        return [worst(task.result() for task in each) if each else nothing for each in tasks]
