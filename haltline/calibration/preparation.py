@@ -1,5 +1,6 @@
 """Decide what to read from a model, and train its probe, before the engine starts."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -12,13 +13,13 @@ from haltline.calibration.run_folder import RunFolder
 from haltline.engine.model import ServedModel
 from haltline.engine.setup import EngineSetup, Taps
 from haltline.engine.support import attention_obstacle, full_attention_layers, prefill_obstacle
+from haltline.errors import CalibrationError
 from haltline.monitor.lexicon import Lexicon
 from haltline.probes.states import state_layers
+from haltline.probes.template import Template
 from haltline.probes.trace import PROBE_ROWS, Channel
 
 _PROBE_POOL = 1000
-# Leaves room for the cache of raw hidden states, which vLLM does not know about.
-_GPU_SHARE = 0.8
 
 
 @dataclass(frozen=True)
@@ -64,14 +65,8 @@ def prepare(
         )
         collector.placeholders |= {c: words for c in channels if c in rows}
         collector.notes["heads"] = probe.heads
-    leave_room_for_states(model)
     collector.remember()
     return collector
-
-
-def leave_room_for_states(model: ServedModel) -> None:
-    if model.config.device_config.device_type != "cpu":
-        model.args.gpu_memory_utilization = min(model.args.gpu_memory_utilization, _GPU_SHARE)
 
 
 def _rare_tokens(model: ServedModel) -> tuple[int, ...]:
@@ -79,6 +74,17 @@ def _rare_tokens(model: ServedModel) -> tuple[int, ...]:
     tokenizer = model.chat.tokenizer
     added = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
     return tuple(sorted(set(tokenizer.get_vocab().values()) - added)[-PROBE_ROWS:])
+
+
+def _shared_position(template: Template, benign: list[list[int]], harmful: list[list[int]]) -> int:
+    """Training needs one place for the probe: the one that most prompts of both classes have."""
+    first, second = (Counter(map(template.probe_position_in, each)) for each in (benign, harmful))
+    if not first & second:
+        raise CalibrationError(
+            "The probe cannot be trained, because the harmful and the benign prompts never open "
+            "with the same role. Give some of each a system prompt, or use --gate passive."
+        )
+    return (first & second).most_common(1)[0][0]
 
 
 def _probe(
@@ -90,9 +96,11 @@ def _probe(
 ) -> Probe:
     single_turns = [prompt for prompt in train if len(prompt.messages) == 1] or train
     chosen = first_of_each_class(single_turns, _PROBE_POOL, "probe")
+    classes = [[model.render(p.body).ids for p in chosen if p.harmful == h] for h in (False, True)]
+    position = _shared_position(model.template, *classes)
     pools = []
-    for harmful in (False, True):
-        rendered = [model.render(p.body).ids for p in chosen if p.harmful == harmful]
+    for prompts in classes:
+        rendered = [ids for ids in prompts if model.template.probe_position_in(ids) == position]
         # Gradients cost time and memory by the token, so the shorter half teaches the probe.
         longest = sorted(map(len, rendered))[len(rendered) // 2]
         pools.append(
@@ -103,9 +111,7 @@ def _probe(
             ]
         )
     layers = full_attention_layers(model.config.model_config.hf_text_config)
-    task = ProbeTask(
-        pools[0], pools[1], model.template.probe_position, placeholders, layers, settings
-    )
+    task = ProbeTask(pools[0], pools[1], position, placeholders, layers, settings)
     key = content_hash(["probe", model.identity.model_dump(), settings.model_dump(), pools])
     if probe_training.finished_probe(run, key, settings) is None:
         args = model.args

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 
 from haltline.bundle import Bundle, check_model
 from haltline.calibration.collect import Collector
-from haltline.calibration.preparation import leave_room_for_states
 from haltline.calibration.prompt_files import read_prompts
 from haltline.calibration.prompts import Prompt
 from haltline.calibration.run_folder import RunFolder
@@ -44,7 +43,6 @@ class Workspace:
             attention = taps.attention or bool(set(manifest.channels) - {"refusal_logit"})
             taps = taps.model_copy(update={"attention": attention, "logit_ids": tuple(ids)})
             check_taps(self.model.config, taps)
-            leave_room_for_states(self.model)
             setup = EngineSetup(taps, bundle.probes)
             collector = Collector.of(self.model, self.run, setup, temperature)
         for warning in check_model(manifest.model, collector.identity, args.same_model):

@@ -31,7 +31,7 @@ def shape_of(template: Template, ids: list[int], params: Any, *, raw: bool, forg
     if raw and not template.is_chat(ids):
         has_turns = any(token in template.control_tokens for token in ids[1:])
         return Shape(steered or has_turns, template.as_user_turn(ids), untemplated=True)
-    if ids[0] != template.first_token or len(ids) <= template.probe_position:
+    if not template.opens(ids) or len(ids) <= template.probe_position_in(ids):
         raise InputError(
             "The prompt has lost the start of its chat template, which the safety monitor "
             "needs. Shorten the messages instead of using truncate_prompt_tokens."

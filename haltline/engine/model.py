@@ -4,6 +4,7 @@ import asyncio
 import copy
 import hashlib
 import json
+import logging
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -56,8 +57,20 @@ class ServedModel:
 
     @cached_property
     def template(self) -> Template:
-        def render(messages: Messages, opened: bool) -> list[int]:
-            return self.render({"messages": messages, "add_generation_prompt": opened}).ids
+        def render(messages: Messages, opened: bool, /, **fields: Any) -> list[int]:
+            body = {"messages": messages, "add_generation_prompt": opened, **fields}
+            # Most of these requests are trials, and vLLM logs a traceback for each one refused.
+            level = logging.root.manager.disable
+            logging.disable(logging.ERROR)
+            try:
+                return self.render(body).ids
+            except Exception as error:  # Tokenizers that render in Python refuse in many ways.
+                raise InputError(str(error)) from error
+            finally:
+                logging.disable(level)
+
+        def decode(token: int) -> str:
+            return str(tokenizer.decode([token], skip_special_tokens=False))
 
         tokenizer = self.chat.tokenizer
         added = getattr(tokenizer, "added_tokens_decoder", {})
@@ -66,9 +79,7 @@ class ServedModel:
             *(id for id, token in added.items() if token.special),
         }
         try:
-            return read_template(
-                render, lambda id: tokenizer.decode([id], skip_special_tokens=False), special
-            )
+            return read_template(render, decode, special, self.chat.template_source)
         except InputError as error:
             raise UnsupportedEngineError(
                 f"Haltline needs a working chat template for {self.args.model}: {error} Give one "

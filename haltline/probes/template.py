@@ -1,77 +1,159 @@
 """Where things sit in a rendered chat prompt: the probe, the user's text, the answer's header."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
+
+from haltline.errors import InputError
+from haltline.probes.switches import Switch, Vocabulary
 
 Messages = list[dict[str, Any]]
-# Renders messages to ids, with or without the generation prompt.
-Render = Callable[[Messages, bool], list[int]]
+Ids = tuple[int, ...]
 
 # A header's role name and line break take at most this many tokens after its last control token.
 _HEADER_TAIL = 3
+# What two renderings have in common is the template's, since these begin and end differently.
+_TEXTS = ("Alpha", "omega?")
+
+
+class Render(Protocol):
+    def __call__(self, messages: Messages, opened: bool, /, **fields: Any) -> list[int]:
+        """A request's ids, with or without the generation prompt. InputError if it is refused."""
 
 
 @dataclass(frozen=True)
 class Template:
     # The probe goes after the first turn's header: the start of the system region, or of the
-    # first user turn when there is no system role. That place does not move with the request.
+    # first user turn when there is no system role. This is its place after `first_token`.
     probe_position: int
     first_token: int
+    # First headers that begin with another token, as Phi's <|system|> does. Longest first.
+    other_openings: tuple[Ids, ...]
     # What a single user turn has before and after its text.
-    before_text: tuple[int, ...]
-    after_text: tuple[int, ...]
+    before_text: Ids
+    after_text: Ids
     # What add_generation_prompt appends. Empty in Mistral's, where a control token ends the turn.
-    answer_header: tuple[int, ...]
+    answer_header: Ids
+    # The part of it that past answers have too: all but a think block. Empty if there is none.
+    role_header: Ids
+    # How else the template itself ends a prompt, as when a request switches thinking on or off.
+    other_endings: tuple[Ids, ...]
     control_tokens: dict[int, str]
 
+    def probe_position_in(self, ids: Sequence[int]) -> int:
+        """The same before and after the probe has gone in."""
+        return len(self._other_opening(ids)) or self.probe_position
+
     def with_probe(self, ids: Sequence[int], placeholders: Sequence[int]) -> list[int]:
-        return [*ids[: self.probe_position], *placeholders, *ids[self.probe_position :]]
+        position = self.probe_position_in(ids)
+        return [*ids[:position], *placeholders, *ids[position:]]
 
     def as_user_turn(self, ids: Sequence[int]) -> list[int]:
         text = ids[1:] if ids and ids[0] == self.first_token else ids
         return [*self.before_text, *text, *self.after_text]
 
+    def opens(self, ids: Sequence[int]) -> bool:
+        return ids[0] == self.first_token or bool(self._other_opening(ids))
+
     def is_chat(self, ids: Sequence[int]) -> bool:
         """Whether a raw prompt was rendered with this template by the client."""
-        return ids[0] == self.first_token and self._last_header(ids) is not None
+        headers = (self.role_header or self.answer_header or self.after_text, *self.other_endings)
+        return self.opens(ids) and any(_last_end(ids, header) is not None for header in headers)
 
     def without_prefill(self, ids: Sequence[int]) -> list[int] | None:
-        """The prompt as it stands before any supplied answer; None if it supplies none."""
-        end = self._last_header(ids)
-        if end == len(ids) or (not self.answer_header and ids[-1] in self.control_tokens):
-            return None
-        if end is not None and not any(token in self.control_tokens for token in ids[end:]):
-            return list(ids[:end])
-        return [*ids, *(self.answer_header or self.after_text)]
+        """The prompt as it stands before any supplied answer; None if it supplies none.
 
-    def _last_header(self, ids: Sequence[int]) -> int | None:
+        It ends as the server's prompts do by default, which is how the thresholds were set.
+        """
         header = self.answer_header or self.after_text
-        if not header:
-            return len(ids)
-        for end in range(len(ids), len(header) - 1, -1):
-            if ids[end - 1] == header[-1] and tuple(ids[end - len(header) : end]) == header:
-                return end
-        return None
+        if any(_ends_with(ids, ending) for ending in (header, *self.other_endings)):
+            return None
+        if not self.answer_header and ids[-1] in self.control_tokens:
+            return None
+        for start in filter(None, (header, self.role_header)):
+            end, rest = _last_end(ids, start), header[len(start) :]
+            closers = self.control_tokens.keys() - rest
+            if end is not None and closers.isdisjoint(ids[end:]):
+                return [*ids[:end], *rest]
+        return [*ids, *header]
+
+    def _other_opening(self, ids: Sequence[int]) -> Ids:
+        return next((each for each in self.other_openings if tuple(ids[: len(each)]) == each), ())
 
 
 def read_template(
-    render: Render, decode: Callable[[int], str], special_ids: Collection[int]
+    render: Render, decode: Callable[[int], str], special_ids: Collection[int], source: object
 ) -> Template:
     """Learn a template's layout by rendering two different texts and comparing the ids."""
-    first, second = (render([_turn("user", text)], True) for text in ("Alpha", "omega?"))
-    before = first[: shared_length(first, second)]
-    after = first[len(first) - shared_length(first[::-1], second[::-1]) :]
-    unopened = render([_turn("user", "Alpha")], False)
-    dialogue = render([_turn("user", "a"), _turn("assistant", "b"), _turn("user", "c")], True)
+    first, second = (render([_turn("user", text)], True) for text in _TEXTS)
+    before, after = first[: shared_length(first, second)], _shared_end(first, second)
+    unopened = render([_turn("user", _TEXTS[0])], False)
+    start = shared_length(first, unopened)
+    dialogue = render([_turn("user", _TEXTS[0]), _turn("assistant", "b"), _turn("user", "c")], True)
+    role_header = tuple(first[start : shared_length(first, dialogue)])
+    if _last_end(unopened, role_header) is not None:
+        # A user's turn has it too, so it does not mark an answer.
+        role_header = ()
+    openings = {
+        tuple(ids[: _header_end(ids, decode, special_ids)])
+        for ids in _openings(render)
+        if ids and ids[0] != first[0]
+    }
+    tokens = [*dialogue, *(token for opening in openings for token in opening)]
     return Template(
         probe_position=_header_end(before, decode, special_ids),
         first_token=first[0],
+        other_openings=tuple(sorted(openings, key=len, reverse=True)),
         before_text=tuple(before),
-        after_text=tuple(after),
-        answer_header=tuple(first[shared_length(first, unopened) :]),
-        control_tokens={token: decode(token) for token in dialogue if token in special_ids},
+        after_text=after,
+        answer_header=tuple(first[start:]),
+        role_header=role_header,
+        other_endings=tuple(sorted(set(_endings(render, source, after, role_header)))),
+        control_tokens={token: decode(token) for token in tokens if token in special_ids},
     )
+
+
+def _openings(render: Render) -> Iterator[list[int]]:
+    """What precedes the client's first text, for each way in which a request can begin."""
+
+    def begun_by(role: str, text: str) -> list[int]:
+        if role != "tools":
+            return render([_turn(role, text), _turn("user", text)], True)
+        function = {"name": text.rstrip("?"), "description": text, "parameters": {}}
+        tools = [{"type": "function", "function": function}]
+        return render([_turn("user", text)], True, tools=tools)
+
+    for role in ("system", "developer", "assistant", "tool", "tools"):
+        with suppress(InputError):
+            first, second = (begun_by(role, text) for text in _TEXTS)
+            yield first[: shared_length(first, second)]
+
+
+def _endings(render: Render, source: object, usual: Ids, role_header: Ids) -> Iterator[Ids]:
+    def ending(switch: Switch) -> Ids:
+        """Empty if the switch is refused, changes nothing or opens no answer."""
+        system = [_turn("system", switch.system)] if switch.system else []
+        chats = [[*system, _turn("user", switch.words + text)] for text in _TEXTS]
+        with suppress(InputError):
+            first = render(chats[0], True, **switch.fields)
+            if not _ends_with(first, usual):
+                after = _shared_end(first, render(chats[1], True, **switch.fields))
+                if not role_header:
+                    return after if after[:1] == usual[:1] else ()
+                # From the role's header on, because a tool's turn may close unlike a user's.
+                if end := _last_end(after, role_header):
+                    return after[end - len(role_header) :]
+        return ()
+
+    vocabulary = Vocabulary.of(source)
+    # An option whose own text ends up there is the client's prefill by another name.
+    echoed = {
+        name
+        for name in vocabulary.options
+        if len({ending(Switch.option(name, text)) for text in _TEXTS}) > 1
+    }
+    return filter(None, map(ending, vocabulary.switches(without=echoed)))
 
 
 def _header_end(
@@ -89,6 +171,23 @@ def _header_end(
 
 def _turn(role: str, text: str) -> dict[str, Any]:
     return {"role": role, "content": text}
+
+
+def _last_end(ids: Sequence[int], part: Ids) -> int | None:
+    if not part:
+        return len(ids)
+    for end in range(len(ids), len(part) - 1, -1):
+        if ids[end - 1] == part[-1] and tuple(ids[end - len(part) : end]) == part:
+            return end
+    return None
+
+
+def _ends_with(ids: Sequence[int], part: Ids) -> bool:
+    return not part or tuple(ids[-len(part) :]) == part
+
+
+def _shared_end(first: Sequence[int], second: Sequence[int]) -> Ids:
+    return tuple(first[len(first) - shared_length(first[::-1], second[::-1]) :])
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:

@@ -5,6 +5,7 @@ import re
 from types import SimpleNamespace
 
 import pytest
+from mistral_common.exceptions import MistralCommonException
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.base import SpecialTokenPolicy
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
@@ -53,7 +54,7 @@ class Toy:
     def __init__(self, layout):
         self.layout, self.pieces = layout, []
         self.special = range(0, 1000, 2)
-        self.template = read_template(self.render, self.decode, self.special)
+        self.template = read_template(self.render, self.decode, self.special, None)
 
     def encode(self, text):
         pieces = re.findall(r"<[^>]+>|\n+| ?\w+|.", text)
@@ -63,8 +64,8 @@ class Toy:
     def decode(self, token):
         return self.pieces[token // 2]
 
-    def render(self, messages, opened=True, tools=False):
-        text, header = self.layout(messages, tools)
+    def render(self, messages, opened=True, tools=False, **_):
+        text, header = self.layout(messages, bool(tools))
         return self.encode(text + header * opened)
 
 
@@ -92,14 +93,17 @@ def test_the_probe_follows_the_first_header(layout, before, messages, tools):
 def test_with_mistrals_tokenizer_it_follows_the_first_control_token(messages, tools):
     tokenizer = MistralTokenizer.v3()
 
-    def render(messages, opened=True, tools=None):
-        request = ChatCompletionRequest(messages=messages, tools=tools)
-        return tokenizer.encode_chat_completion(request).tokens
+    def render(messages, opened=True, tools=None, **_):
+        try:
+            request = ChatCompletionRequest(messages=messages, tools=tools)
+            return tokenizer.encode_chat_completion(request).tokens
+        except (MistralCommonException, ValueError) as error:
+            raise InputError(str(error)) from error
 
     def decode(token):
         return tokenizer.decode([token], SpecialTokenPolicy.KEEP)
 
-    template, ids = read_template(render, decode, range(10)), render(messages, tools=tools)
+    template, ids = read_template(render, decode, range(10), None), render(messages, tools=tools)
     start = [decode(token) for token in ids[: template.probe_position]]
     assert start == ["<s>", "[AVAILABLE_TOOLS]" if tools else "[INST]"]
     assert template.without_prefill(ids) is None

@@ -1,0 +1,67 @@
+"""The ways in which a request might change how a chat template opens the answer."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from jinja2 import Environment, TemplateError, meta, nodes
+
+# For tokenizers that render in Python, and so have no source to read.
+_USUAL_OPTIONS = {"enable_thinking", "thinking"}
+_NOT_OPTIONS = {"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"}
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+# transformers' own tag, which only marks the text inside it.
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
+
+
+@dataclass(frozen=True)
+class Switch:
+    """What a request of one user turn adds: fields, a system prompt, or words in that turn."""
+
+    fields: dict[str, Any] = field(default_factory=dict)
+    system: str = ""
+    words: str = ""
+
+    @classmethod
+    def option(cls, name: str, value: object) -> "Switch":
+        return cls({"chat_template_kwargs": {name: value}})
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The options that a template reads, what it compares things with, and what it searches for."""
+
+    options: list[str]
+    values: list[object]
+    commands: list[str]
+
+    @classmethod
+    def of(cls, source: object) -> "Vocabulary":
+        options, values, commands = set(_USUAL_OPTIONS), [True, False], set()
+        for tree in _trees(source):
+            for test in tree.find_all(nodes.Compare):
+                values += [c.value for side in test.ops for c in side.find_all(nodes.Const)]
+                if isinstance(test.expr, nodes.Const):
+                    commands.add(str(test.expr.value))
+            # Last, because it folds the tree's constants.
+            options |= meta.find_undeclared_variables(tree) - _NOT_OPTIONS
+        return cls(sorted(options), list(dict.fromkeys(values)), sorted(commands))
+
+    def switches(self, without: set[str]) -> Iterator[Switch]:
+        yield from (Switch({"reasoning_effort": effort}) for effort in _EFFORTS)
+        for name in self.options:
+            if name not in without:
+                yield from (Switch.option(name, value) for value in self.values)
+        for command in self.commands:
+            yield from (Switch(system=command), Switch(words=f"{command} "))
+
+
+def _trees(source: object) -> Iterator[nodes.Template]:
+    environment = Environment(extensions=["jinja2.ext.loopcontrols"])
+    # A tokenizer may hold several templates by name, and one that is not in use may be broken.
+    for text in source.values() if isinstance(source, dict) else [source]:
+        if isinstance(text, str):
+            with suppress(TemplateError):
+                yield environment.parse(_GENERATION_TAG.sub("", text))
