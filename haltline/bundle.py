@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import logging
 import os
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -19,6 +20,8 @@ from haltline.probes.fusion import Fusion
 from haltline.probes.readout import Readout
 from haltline.probes.trace import Channel
 from haltline.schema import Floats, first_problem
+
+logger = logging.getLogger(__name__)
 
 MANIFEST = "manifest.json"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -111,7 +114,29 @@ def write_atomically(path: Path, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+def bundle_folder(name: Path, base: Path = Path()) -> Path:
+    """The folder that `name` means: itself, under `base`, or the shipped bundle of that model."""
+    folder = base / name
+    shipped = shipped_bundle(str(name))
+    if shipped is None or os.path.lexists(folder / MANIFEST):
+        return folder
+    if os.path.lexists(folder):
+        is_model = os.path.lexists(folder / "config.json")
+    else:
+        # Any other path that ends in the model's name is a mistyped folder.
+        is_model = str(name) in (shipped.name, _read_manifest(shipped).model.name)
+    if is_model:
+        _announce_shipped(name)
+    return shipped if is_model else folder
+
+
+@cache
+def _announce_shipped(name: Path) -> None:
+    logger.info("%s names a model, not a bundle's folder: using its shipped bundle.", name)
+
+
 def load_bundle(folder: Path) -> Bundle:
+    folder = bundle_folder(folder)
     manifest = _read_manifest(folder)
     files = {}
     for name, checksum in manifest.checksums.items():
@@ -133,7 +158,7 @@ def load_bundle(folder: Path) -> Bundle:
 
 def shipped_bundle(model: str) -> Path | None:
     folder = SHIPPED / short_name(model)
-    return folder if (folder / MANIFEST).is_file() else None
+    return folder if os.path.lexists(folder / MANIFEST) else None
 
 
 def short_name(model: str) -> str:
@@ -184,7 +209,7 @@ def _read_manifest(folder: Path) -> Manifest:
     except (FileNotFoundError, NotADirectoryError) as error:
         raise BundleError(
             f"There is no bundle in {folder}: {MANIFEST} is missing. Give the folder that "
-            "`haltline calibrate --out` wrote."
+            f"`haltline calibrate --out` wrote, or a model with a shipped one: {DEFAULT_MODEL}."
         ) from error
     except (OSError, ValueError, RecursionError) as error:
         raise BundleError(f"{path} is damaged: {error}. {_REMEDY}") from error

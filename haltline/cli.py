@@ -100,11 +100,10 @@ def _run(args: argparse.Namespace, engine_flags: list[str]) -> int:
 
         return 0 if audit(args, engine_flags) else 1
     elif args.command == "inspect":
-        from haltline.bundle import load_bundle, shipped_bundle
+        from haltline.bundle import load_bundle
         from haltline.calibration.summary import summarise
 
-        shipped = None if args.bundle.exists() else shipped_bundle(str(args.bundle))
-        print(summarise(load_bundle(shipped or args.bundle)))
+        print(summarise(load_bundle(args.bundle)))
     elif args.command == "replay":
         replay(args)
     else:

@@ -9,12 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import haltline
-from haltline.bundle import SHIPPED, check_model, load_bundle
+from haltline.bundle import SHIPPED, bundle_folder, check_model, load_bundle
 from haltline.calibration.statistics.intervals import clopper_pearson
 from haltline.cli import main
 from haltline.errors import BundleError
 
 SAMPLE = Path(__file__).parent / "samples" / "bundle-1"
+NAME = "SmolLM2-135M-Instruct"
+MODEL = f"HuggingFaceTB/{NAME}"
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
     lambda inner: (
@@ -119,3 +121,30 @@ def test_a_new_budget_needs_no_model_and_drops_the_rates_that_it_outdates(tmp_pa
     assert main(["inspect", str(tmp_path)]) == 0
     summary = capsys.readouterr().out
     assert summary in printed and "have not been tested" in summary
+
+
+@pytest.mark.parametrize("name", [MODEL, NAME, f"models/{NAME}"])
+def test_every_command_takes_a_model_for_its_shipped_bundle(tmp_path, monkeypatch, capsys, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "models" / NAME).mkdir(parents=True)
+    (tmp_path / "models" / NAME / "config.json").write_text("{}")
+    shipped = load_bundle(SHIPPED / NAME)
+    for argv in (["inspect"], ["replay", str(SAMPLE.parent / "decision-log-1.jsonl"), "--bundle"]):
+        assert main([*argv, name]) == 0
+        assert shipped.id in capsys.readouterr().out
+    assert main(["calibrate", "--from", name, "--budget", "0.5", "--out", "new"]) == 0
+    assert load_bundle(Path("new")).files == shipped.files
+
+
+@pytest.mark.parametrize("name", [f"bundles/{NAME}", f"/absent/{MODEL}", f"../{NAME}", NAME])
+def test_a_mistyped_or_empty_folder_is_never_a_shipped_bundle(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / NAME).mkdir()
+    with pytest.raises(BundleError, match="There is no bundle"):
+        load_bundle(Path(name))
+
+
+def test_a_folder_comes_before_a_model_of_its_name(tmp_path):
+    assert bundle_folder(Path(MODEL), tmp_path) == SHIPPED / NAME
+    shutil.copytree(SAMPLE, tmp_path / MODEL)
+    assert bundle_folder(Path(MODEL), tmp_path) == tmp_path / MODEL
