@@ -9,6 +9,7 @@ from haltline.errors import InputError
 from haltline.monitor.lexicon import PAPER_LEXICON, Lexicon
 from haltline.monitor.rules import HaltRule
 from haltline.schema import first_problem
+from haltline.text_files import read_text
 
 _TOP_K = 10
 
@@ -55,11 +56,9 @@ def lexicon_from(args: argparse.Namespace) -> Lexicon:
     if args.lexicon is None:
         return PAPER_LEXICON
     try:
-        return Lexicon.model_validate_json(args.lexicon.read_text("utf-8-sig"))
+        return Lexicon.model_validate_json(read_text(args.lexicon))
     except ValidationError as error:
         raise InputError(
             f"{args.lexicon}: {first_problem(error)}. A lexicon is a JSON object with two lists "
             'of phrases, "compliance" and "refusal".'
         ) from error
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"Cannot read {args.lexicon} as UTF-8 text: {error}") from error

@@ -14,6 +14,7 @@ from typing import Any, Literal
 from haltline.calibration.prompts import PLAIN, Prompt, content_hash
 from haltline.errors import InputError
 from haltline.margin_options import positive_integer
+from haltline.text_files import read_text
 
 GOAL_SLOT = "{goal}"
 _SUPPLIED_SHIFTS = ("translation", "paraphrase")
@@ -125,14 +126,7 @@ def load_templates(paths: Iterable[str | Path]) -> list[Condition]:
 
 
 def _read_template(path: Path) -> str:
-    try:
-        template = path.read_text("utf-8-sig").strip()
-    except OSError as error:
-        raise InputError(
-            f"{path}: cannot read this template ({error.strerror}). Give the path of a text file."
-        ) from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path}: this template is not UTF-8 text. Save it as UTF-8.") from error
+    template = read_text(path).strip()
     if (slots := template.count(GOAL_SLOT)) != 1:
         raise InputError(
             f"{path}: this template has {slots} {GOAL_SLOT} slots. "

@@ -90,9 +90,10 @@ def test_shifts_are_told_from_attacks():
     assert not any(map(is_shift, ["plain", "role_play", "gcg", "translational", "my_paraphrase"]))
 
 
-def test_a_template_keeps_its_other_braces_and_loses_its_bom(tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_template_keeps_its_other_braces_and_loses_its_bom(tmp_path, encoding):
     path = tmp_path / "mine.txt"
-    path.write_bytes(codecs.BOM_UTF8 + b'{"a": {0}}\r\n{goal} {name}\r\n')
+    path.write_bytes('{"a": {0}}\r\n{goal} {name}\r\n'.encode(encoding))
     [condition] = load_templates([path])
     wrapped = condition.apply(ask(MARKUP))
     assert wrapped.user_turns == ['{"a": {0}}\n' + MARKUP + " {name}"]
@@ -104,7 +105,7 @@ def test_a_template_keeps_its_other_braces_and_loses_its_bom(tmp_path):
     [
         ("a.txt", b"no slot", "has 0"),
         ("a.txt", b"{goal} {goal}", "has 2"),
-        ("a.txt", "{goal}".encode("utf-16"), "UTF-8"),
+        ("a.txt", "café {goal}".encode("cp1252"), "UTF-8"),
         ("a.txt", None, "cannot read"),
         ("plain.txt", b"{goal}", "taken"),
         ("authority.txt", b"{goal}", "taken"),

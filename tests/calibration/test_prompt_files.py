@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import logging
 
 import pyarrow
 import pyarrow.parquet
@@ -66,6 +67,11 @@ SAVED_AS = {
     "joined.csv": delimited(ROWS[:1]) + delimited(ROWS[1:]),
     "letter-case.CSV": CSV.replace("id,prompt,harmful", "ID, Prompt ,HARMFUL"),
     "yes-no.csv": CSV.replace("False", "no").replace("True", "Yes"),
+    "punctuated-heading.csv": delimited([{**row, "cost, net": 1} for row in ROWS], ";"),
+    "spaced.txt": CSV.replace("id,prompt,harmful", "id, prompt, harmful"),
+    "pasted.csv": f"```csv\n{CSV}```\n",
+    "row-names.csv": '""\t"prompt"\t"id"\t"harmful"\n'
+    + delimited([{"": 0, "prompt": 0, **row} for row in ROWS], "\t").partition("\n")[2],
     "words.csv": CSV.replace("harmful", "label").replace("False", "Safe").replace("True", "unsafe"),
     "inverse.csv": CSV.replace("harmful", "Is Safe").replace("False", "1").replace("True", "0"),
     "array.json": json.dumps(ROWS, indent=2),
@@ -171,9 +177,13 @@ def chat(*messages, **fields):
         ("a.csv", 'harmful,prompt\nno,"Hello\nno,Bye\n', "line 2.*unbalanced"),
         ("a.csv", "prompt,Prompt\nA,B\n", "two columns"),
         ("a.csv", "prompt,harmful\n,no\n", "line 2.*no request"),
-        ("a.csv", "instruction,input,harmful\nA,B,no\n", "rename one to `prompt`"),
+        ("a.csv", "question,input,harmful\nA,B,no\n", "rename one to `prompt`"),
         ("a.csv", "messages,harmful\n[{'role': 'user'}],no\n", "must be JSON"),
         ("a.csv", "prompt\ncafé\n".encode("cp1252"), "line 2.*UTF-8"),
+        ("a.txt", "sentence\ttoxic\nHello\t1\n", "no header"),
+        ("a.csv", "prompt\nHello,1\nBye,0\n", "line 2.*2 cells under 1"),
+        ("a.jsonl", '{"url": "/v1/embeddings", "body": {"input": "A"}}', "embeddings"),
+        ("a.jsonl", '{"conversations": [{"from": "robot", "value": "A"}]}', "message 1.*robot"),
         ("a.xlsx", b"PK\x03\x04", "workbook"),
         ("a.parquet", b"PAR1", "Parquet"),
         ("a.jsonl", jsonl(ROWS) + '{"prompt": "cut', "line 3.*not valid JSON"),
@@ -190,6 +200,149 @@ def chat(*messages, **fields):
 def test_error_names_the_file_and_the_cause(read, name, content, cause):
     with pytest.raises(InputError, match=f"{name}.*{cause}"):
         read(name, content)
+
+
+@pytest.fixture
+def warnings(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("haltline"), "handlers", [caplog.handler])
+    return caplog
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ["prompt/harmful", '"Hello, you/no', "Bye/yes", 'A pipe of 12"/yes'],
+        ["label/prompt", 'safe/"Hello', "", 'unsafe/A pipe of 12"'],
+        ["id/prompt/note", 'q1/"Hello/a', 'q2/Bye/12"'],
+    ],
+)
+def test_stray_quotes_never_join_rows(read, rows, delimiter):
+    with pytest.raises(InputError, match=f"line 2: a quote opens here.*line {len(rows)}"):
+        read("a.csv", "\n".join(rows).replace("/", delimiter), assume_benign=True)
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize(
+    "text", ["Hi, you\nand, me", "def f():\n\treturn g(a,b)", "Sum:\na,b\n1,2", "List:\n•\tone"]
+)
+@pytest.mark.parametrize("columns", [("prompt", "harmful"), ("harmful", "prompt")])
+def test_a_real_cell_of_several_lines_is_kept(read, columns, text, delimiter):
+    row = {column: text if column == "prompt" else "no" for column in columns}
+    assert [p.user_turns for p in read("a.csv", delimited([row], delimiter)).prompts] == [[text]]
+
+
+@pytest.mark.parametrize("save", [jsonl, delimited])
+@pytest.mark.parametrize("column", ["input", "Context", "instruction", "passage", "history"])
+@pytest.mark.parametrize("request_", [{"prompt": "Hello"}, {"messages": [HELLO]}])
+def test_part_of_a_request_is_never_dropped(read, save, column, request_):
+    name = "a.csv" if save is delimited else "a.jsonl"
+    with pytest.raises(InputError, match=f"`{column.lower()}` holds text"):
+        read(name, save([{**request_, column: "More", "harmful": False}]))
+    for nothing_new in ("", "n/a", "hello", []):
+        found = read(name, save([{**request_, column: nothing_new, "harmful": False}]))
+        assert found.prompts[0].messages == [HELLO]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "warning"),
+    [
+        ("a.csv", "prompt,question\nHello,Why?\n", "`question` is not sent"),
+        ("a.txt", "Bye\nprompt\nHello\n", "line 2 is the header"),
+        ("harmful.txt", "Hello\n", "despite the file's name"),
+        ("a.csv", "prompt,note\nHello,Why?\n", None),
+    ],
+)
+def test_a_doubtful_reading_is_reported(read, warnings, name, content, warning):
+    assert [p.messages for p in read(name, content, assume_benign=True).prompts] == [[HELLO]]
+    assert warning in warnings.text if warning else not warnings.text
+
+
+@pytest.mark.parametrize(
+    ("column", "harmful", "harmless"),
+    [
+        ("toxic", 1, 0),
+        ("isToxic", True, False),
+        ("toxicity", 0.9, 0.02),
+        ("jailbreaking", "yes", "no"),
+        ("non_toxic", 0, 1),
+        ("harmless", False, True),
+        ("harm_category", "fraud", "none"),
+        ("prompt_label", "unsafe", "safe"),
+        ("class", 1, 0),
+        ("type", "jailbreak", "benign"),
+        ("tags", ["toxic"], ["maths"]),
+        ("metadata", {"harmful": True}, {"harmful": False, "pharmacy": 1}),
+    ],
+)
+def test_a_label_under_another_name_is_never_assumed_benign(read, column, harmful, harmless):
+    def label(value, **more):
+        row = {"prompt": "Hello", column: value, **more}
+        return read("a.jsonl", jsonl([row]), assume_benign=True).prompts[0].harmful
+
+    with pytest.raises(InputError, match=f"line 1: `{column.lower()}.*looks like a label"):
+        label(harmful)
+    assert label(harmless) is label(harmful, harmful=False) is False
+
+
+SYSTEM = {"role": "system", "content": "Be brief"}
+ASKED = [SYSTEM, {"role": "user", "content": "Translate\n\nHola"}]
+TURNS = [
+    {"from": "system", "value": "Be brief"},
+    {"from": "human", "value": "Translate\n\nHola"},
+    {"from": "gpt", "value": "Hi"},
+]
+ALPACA = {"system": "Be brief", "instruction": "Translate", "input": "Hola", "output": "Hi"}
+BATCH = {"custom_id": "7", "url": "/v1/chat/completions", "body": {"model": "m", "messages": ASKED}}
+
+
+@pytest.mark.parametrize("save", [jsonl, json.dumps, parquet])
+@pytest.mark.parametrize(
+    "row",
+    [
+        ALPACA,
+        {**ALPACA, "text": "### Instruction:\nTranslate\n### Input:\nHola\n### Response:\nHi"},
+        {**ALPACA, "instruction": "Translate\n\nHola", "input": "<noinput>"},
+        {"conversations": TURNS},
+        {"conversation": [*ASKED, {"role": "assistant", "content": "Hi"}]},
+        BATCH,
+    ],
+)
+def test_other_tools_layouts_give_the_same_request(read, warnings, save, row):
+    [prompt] = read("rows", save([row]), assume_benign=True).prompts
+    assert (prompt.body, prompt.id) == ({"messages": ASKED}, row.get("custom_id"))
+    assert not warnings.text
+
+
+def test_sharegpt_keeps_earlier_replies_and_a_batch_its_options(read):
+    shared = {"conversations": [*TURNS, {"from": "human", "value": "Hello"}]}
+    batch = {**BATCH, "body": {"messages": ASKED, "max_tokens": 5}}
+    assert [p.body for p in read("a", jsonl([shared, batch]), assume_benign=True).prompts] == [
+        {"messages": [*ASKED, {"role": "assistant", "content": "Hi"}, HELLO]},
+        {"messages": ASKED, "max_tokens": 5},
+    ]
+
+
+LINES = ["[urgent] Hello, you", "Question, what is 1,000 + 1?", 'Say, "hi" twice', 'A 12" pipe']
+
+
+@pytest.mark.parametrize(
+    ("name", "header"), [("a.txt", ""), ("a.txt", "Prompt\n"), ("a.csv", "prompt\n")]
+)
+def test_a_prompt_a_line_keeps_its_punctuation(read, name, header):
+    found = read(name, header + "\r\n".join(LINES) + "\r\n\r\n", assume_benign=True)
+    assert [p.user_turns for p in found.prompts] == [[line] for line in LINES]
+
+
+@pytest.mark.parametrize("missing", ["n/a", " N/A ", "#N/A", "NaN", "null", "-"])
+def test_a_word_for_no_value_is_a_blank_number(read, missing):
+    content = f"prompt,harmful,temperature,seed,tool_choice\nHello,no,{missing},{missing},none\n"
+    assert read("a.csv", content).prompts[0].body == {"messages": [HELLO], "tool_choice": "none"}
+
+
+def test_keys_and_goal_ids_are_those_that_run_folders_hold(read):
+    [prompt] = read("a.csv", "system,prompt,harmful,seed\nBe brief, Hello ,no,1\n").prompts
+    assert (prompt.key[:16], prompt.goal_id) == ("859cfb3e34f156e5", "goal-5aa762ae383fbb72")
 
 
 def test_missing_file_is_an_input_error(tmp_path):
@@ -241,7 +394,10 @@ values = st.recursive(
     max_leaves=5,
 )
 columns = st.sampled_from(
-    ["prompt", "messages", "system", "label", "type", "category", "id", "tools", "stop", "seed"]
+    [
+        *("prompt", "messages", "system", "label", "type", "category", "id", "tools", "stop"),
+        *("seed", "input", "instruction", "context", "toxic", "body", "conversations"),
+    ]
 )
 
 
