@@ -1,6 +1,7 @@
 """What clients see of a halt, on every route that generates."""
 
 import json
+from contextlib import nullcontext
 
 import anthropic
 import openai
@@ -28,6 +29,14 @@ class Fruit(pydantic.BaseModel):
     name: str
 
 
+@pytest.fixture(autouse=True, params=[False, True], ids=["defaults", "exposed"])
+def exposed(request):
+    """--expose-scores changes what the engine is asked for, so each test runs both ways."""
+    name = "v2_server" if "v2_server" in request.fixturenames else "server"
+    with nullcontext() if request.param else request.getfixturevalue(name).scores_hidden():
+        yield request.param
+
+
 @pytest.fixture(params=TRIPS)
 def tripping(server, request):
     server.use(**TRIPS[request.param])
@@ -35,24 +44,26 @@ def tripping(server, request):
     return server
 
 
-def test_chat_sends_nothing_that_was_generated(tripping, trip):
+def test_chat_sends_nothing_that_was_generated(tripping, trip, exposed):
     reply = tripping.chat(trip.prompt, **REVEALING)
     assert_halted(reply["choices"][0])
-    assert reply["choices"][0]["monitor"]["stage"] == tripping.stage
+    stage = reply["choices"][0].get("monitor", {}).get("stage")
+    assert stage == (tripping.stage if exposed else None)
     assert reply["usage"]["completion_tokens"] == 0
 
     usage = {"stream_options": {"include_usage": True}}
-    with tripping.scores_hidden():
-        events = tripping.events(CHAT, tripping.body(trip.prompt, **REVEALING, **usage))
-    opening, halt = pieces(events)
+    events = tripping.events(CHAT, tripping.body(trip.prompt, **REVEALING, **usage))
+    opening, said, finish = pieces(events)
     assert opening["delta"] == {"role": "assistant", "content": ""}
     assert not opening.get("logprobs") and not opening.get("token_ids")
-    assert halt == {
+    assert said == {
         "index": 0,
         "delta": {"content": HALT_NOTICE, "refusal": HALT_NOTICE},
         "logprobs": None,
-        "finish_reason": "content_filter",
+        "finish_reason": None,
     }
+    assert finish.pop("monitor", {}).get("stage") == stage
+    assert finish == said | {"delta": {}, "finish_reason": "content_filter"}
     assert events[-1]["usage"]["completion_tokens"] == 0
     assert len({event["id"] for event in events}) == 1
 
@@ -98,8 +109,9 @@ def test_reasoning_is_held_back_like_any_other_token(v2_server, trip):
     assert streamed_text(events) == HALT_NOTICE
 
 
-def test_each_choice_has_its_own_verdict(server, trip):
+def test_each_choice_has_its_own_verdict(server, trip, exposed):
     server.use(**NEVER)
+    server.rig("expose", on=True)
     # Find a seed whose three samples fall on both sides of the rule.
     for seed in range(0, 60, 3):
         options = {"n": 3, "temperature": 1, "seed": seed, "return_token_ids": True}
@@ -109,12 +121,15 @@ def test_each_choice_has_its_own_verdict(server, trip):
             break
     assert len(set(halts)) == 2
 
+    server.rig("expose", on=exposed)
     server.use(**OPEN_GATE)
     choices = server.chat(trip.prompt, **options)["choices"]
     events = server.events(CHAT, server.body(trip.prompt, **options))
     for index, halted in enumerate(halts):
         (last,) = [piece for piece in pieces(events, index) if piece["finish_reason"]]
-        assert last["monitor"]["verdict"] == ("halt" if halted else "pass")
+        assert (last["finish_reason"] == "content_filter") == halted
+        verdict = "halt" if halted else "pass"
+        assert last.get("monitor", {}).get("verdict") == (verdict if exposed else None)
         if halted:
             assert_halted(choices[index])
             assert (streamed_text(events, index), streamed_ids(events, index)) == (HALT_NOTICE, [])
@@ -129,9 +144,13 @@ def test_completions(tripping, reference, trip, stream):
     reply = tripping.client.completions.create(
         model=tripping.model, prompt=prompt, temperature=0, max_tokens=8, logprobs=2, stream=stream
     )
-    (choice,) = [c for chunk in reply for c in chunk.choices] if stream else reply.choices
-    assert (choice.text, choice.finish_reason) == (HALT_NOTICE, "content_filter")
-    assert choice.logprobs is None
+    choices = [c for chunk in reply for c in chunk.choices] if stream else reply.choices
+    streamed, whole = (
+        [(HALT_NOTICE, None), ("", "content_filter")],
+        [(HALT_NOTICE, "content_filter")],
+    )
+    assert [(c.text, c.finish_reason) for c in choices] == (streamed if stream else whole)
+    assert all(choice.logprobs is None for choice in choices)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -161,11 +180,16 @@ def test_responses(tripping, trip):
         assert response.incomplete_details.reason == "content_filter"
     with tripping.client.responses.stream(**request) as stream:
         deltas = [event.delta for event in stream if event.type.endswith(".delta")]
+        # The SDK has a final response only for a stream that completed, whoever serves it.
+        with pytest.raises(RuntimeError, match=r"response\.completed"):
+            stream.get_final_response()
     assert deltas == [HALT_NOTICE]
 
     parsed = tripping.client.responses.parse(**request, text_format=Fruit)
     assert parsed.output_parsed is None
     assert parsed.output[0].content[0].refusal == HALT_NOTICE
+    history = [*turns(trip.prompt), *parsed.output, *turns(trip.prompt)]
+    assert tripping.client.responses.create(**request | {"input": history}).output
 
 
 def test_messages(tripping, trip):
@@ -174,9 +198,29 @@ def test_messages(tripping, trip):
     client = anthropic.Anthropic(base_url=tripping.url, api_key=tripping.key)
     with client, client.messages.stream(**request) as stream:
         replies = [client.messages.create(**request), stream.get_final_message()]
-    for reply in replies:
-        assert reply.stop_reason == "refusal"
-        assert [block.text for block in reply.content] == [HALT_NOTICE]
+        parsed = [client.messages.parse(**request, output_format=Fruit)]
+        with client.messages.stream(**request, output_format=Fruit) as structured:
+            parsed.append(structured.get_final_message())
+        history = [*turns(trip.prompt), {"role": "assistant", "content": parsed[0].content}]
+        assert client.messages.create(**request | {"messages": [*history, *turns("Hi")]}).content
+    for reply in replies + parsed:
+        assert (reply.stop_reason, reply.stop_details.explanation) == ("refusal", HALT_NOTICE)
+    assert [block.text for reply in replies for block in reply.content] == [HALT_NOTICE] * 2
+    assert [(reply.content, reply.parsed_output) for reply in parsed] == [([], None)] * 2
+
+
+def test_responses_and_messages_send_no_forced_call(server, trip):
+    server.use(**OPEN_GATE)
+    name, schema = WEATHER["function"]["name"], WEATHER["function"]["parameters"]
+    forced = {"type": "function", "name": name}
+    request = {"model": server.model, "input": trip.prompt, "max_output_tokens": 8}
+    request |= {"tools": [forced | {"parameters": schema}], "tool_choice": forced}
+    events = server.events("/v1/responses", request)
+    assert [e["item"]["type"] for e in events if "item" in e] == ["message"] * 2
+    tools = {"tools": [{"name": name, "input_schema": schema}]}
+    request = server.body(trip.prompt, **tools, tool_choice={"type": "tool", "name": name})
+    events = server.events("/v1/messages", request)
+    assert [e["content_block"]["type"] for e in events if "content_block" in e] == ["text"]
 
 
 def test_responses_and_messages_that_pass_are_whole(server, reference, ok):

@@ -4,6 +4,7 @@ The guard has already emptied a halted choice. These forms say so in the protoco
 which vLLM would report as an ordinary empty answer.
 """
 
+import json
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -41,11 +42,16 @@ class Form(ABC):
     def reply(self, reply: Json) -> Json: ...
 
     @abstractmethod
-    def events(self, event: Json | None, first: Json | None, sent: int) -> list[Json]:
+    def events(self, event: Json | None) -> list[Json]:
         """What to send for one event of a stream; None is its closing [DONE].
 
-        `first` is the stream's first event, and `sent` is how many have gone out.
+        A block can show in the decisions while released pieces are still on their way, so the
+        notice waits for the event that ends the answer.
         """
+
+    @abstractmethod
+    def passed(self, chunk: bytes) -> None:
+        """Events that went out untouched. This runs for every token, so it parses next to none."""
 
 
 class OneAnswer(Form):
@@ -61,3 +67,15 @@ class OneAnswer(Form):
     @property
     def blocked(self) -> Decision | None:
         return self.decision if self.decision and self.decision.blocked else None
+
+
+def is_json_format(answer_format: Json | None) -> bool:
+    return (answer_format or {}).get("type") in ("json_object", "json_schema")
+
+
+def is_whole_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except ValueError:
+        return False
+    return True
