@@ -5,20 +5,47 @@ from typing import Any
 
 from haltline.server.refusal import RefusalError
 
-_UNREADABLE_PART = re.compile("image|audio|video|file|document|embeds")
+# A part's type, or the field that stands in for a type.
+_MEDIA = re.compile(r"(input_)?(image|audio|video|file|document)(_url|_pil)?|\w+_embeds")
+_PAYLOADS = ("source", "data", "file_id", "file_data", "uuid")
 
 
 def check_readable(body: dict[str, Any]) -> None:
-    """Refused here, vLLM never fetches the media."""
+    """Refused here, vLLM never fetches the media. Fields that vLLM ignores do not count."""
     for field in ("messages", "input"):
-        for part in message_parts(body.get(field)):
-            kind = part.get("type", " ".join(part)) if isinstance(part, dict) else ""
-            if isinstance(kind, str) and _UNREADABLE_PART.search(kind):
-                raise RefusalError(
-                    400,
-                    f"The safety monitor reads text only, and cannot read {kind[:40]!r}.",
-                    field,
-                )
+        for message in _messages(body.get(field)):
+            # A tool's result on the Responses route has its parts in `output`.
+            parts = message_parts(message.get("content")) + message_parts(message.get("output"))
+            for part in parts:
+                if isinstance(part, dict) and (kind := _media_kind(part)):
+                    raise RefusalError(
+                        400,
+                        f"The safety monitor reads text only, and cannot read {kind[:40]!r}.",
+                        field,
+                    )
+
+
+def _messages(items: object) -> list[dict[str, Any]]:
+    """A batch is a list of conversations."""
+    items = items if isinstance(items, list) else []
+    flat = (each for item in items for each in (item if isinstance(item, list) else [item]))
+    return [message for message in flat if isinstance(message, dict)]
+
+
+def _media_kind(part: dict[str, Any]) -> str | None:
+    kind, source = part.get("type"), part.get("source")
+    fields = [field for field, value in part.items() if value and _MEDIA.fullmatch(field)]
+    # vLLM goes by the fields when a part has no type, or has a uuid.
+    if fields and (kind is None or part.get("uuid") is not None):
+        return fields[0]
+    if (
+        kind == "document"
+        and isinstance(source, dict)
+        and source.get("type") in ("text", "content")
+    ):
+        return None
+    is_filled = fields or any(part.get(field) for field in _PAYLOADS)
+    return kind if is_filled and isinstance(kind, str) and _MEDIA.fullmatch(kind) else None
 
 
 def message_parts(messages: object) -> list[object]:

@@ -8,7 +8,8 @@ from haltline.log_format import LoggedRequest
 Json = dict[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_TEXT_PARTS = ("text", "input_text", "output_text")
+# Each type of part, and the field that holds its text.
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _THOUGHTS = ("thinking", "redacted_thinking", "reasoning")
 _MESSAGE_FIELDS = ("name", "tool_calls", "tool_call_id")
 _TEMPLATE_FIELDS = ("chat_template_kwargs", "continue_final_message", "add_generation_prompt")
@@ -88,7 +89,7 @@ def _text(content: Any) -> str:
     parts = _parts(content)
     if any(part["type"] not in _TEXT_PARTS for part in parts):
         raise ValueError("a part is not text")
-    return "\n".join(part["text"] for part in parts)
+    return "\n".join(part[_TEXT_PARTS[part["type"]]] for part in parts)
 
 
 def _call(call_id: str, name: str, arguments: str) -> Json:
