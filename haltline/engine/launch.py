@@ -80,6 +80,7 @@ def open_engine(args: argparse.Namespace) -> AbstractAsyncContextManager[Any]:
 def _prepare_environment(several_machines: bool) -> None:
     os.environ[SWITCH] = "1"
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("VLLM_DISABLE_LOG_LOGO", "1")
     if not several_machines:
         # Otherwise vLLM opens a socket to a public address to learn its own, and binds to that.
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")

@@ -1,11 +1,13 @@
 """Read a request's body within limits, before vLLM spends anything on it."""
 
 import asyncio
+import hashlib
 import json
 import re
 from typing import Any
 
 from starlette.requests import Request
+from starlette.types import Scope
 
 from haltline.server.limits import Limits
 from haltline.server.media import message_parts
@@ -13,6 +15,8 @@ from haltline.server.refusal import RefusalError
 
 # Larger bodies are checked off the event loop.
 _INLINE_BYTES = 1 << 16
+# An id goes into every engine step, stream event and log line of its request.
+ID_CHARACTERS = 256
 _MAYBE_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]|\xed[\xa0-\xbf]|\x00")
 
 
@@ -31,8 +35,53 @@ async def read_body(request: Request, limits: Limits) -> tuple[bytes, dict[str, 
             raise too_large
     content = bytes(received)
     if len(content) > _INLINE_BYTES:
-        return content, await asyncio.to_thread(parse_body, content, limits)
-    return content, parse_body(content, limits)
+        return await asyncio.to_thread(_admitted, content, limits)
+    return _admitted(content, limits)
+
+
+def shorten_id_header(scope: Scope) -> None:
+    scope["headers"] = [
+        (name, _short_id(value.decode("latin-1")).encode("latin-1"))
+        if name == b"x-request-id"
+        else (name, value)
+        for name, value in scope["headers"]
+    ]
+
+
+def count_choices(path: str, body: dict[str, Any], capacity: int | None) -> int:
+    """The places that a request takes in the queue: its prompts times n."""
+    if path in ("/v1/responses", "/v1/messages"):
+        return 1
+    prompts, field = 1, "messages" if path.endswith("/batch") else "prompt"
+    if field == "messages" or path == "/v1/completions" or "messages" not in body:
+        prompts = _count_prompts(body.get(field))
+    n = int(_choices_each(body))
+    # A 503 would ask the client to try again, and this can never fit.
+    if prompts > 1 and capacity is not None and prompts * n > capacity:
+        raise RefusalError(
+            400,
+            f"{prompts} prompts times n of {n} is over this server's limit of {capacity} choices. "
+            "Send fewer at once.",
+            field,
+        )
+    return prompts * n
+
+
+def _admitted(content: bytes, limits: Limits) -> tuple[bytes, dict[str, Any]]:
+    body = parse_body(content, limits)
+    chosen = body.get("request_id")
+    if isinstance(chosen, str) and len(chosen) > ID_CHARACTERS:
+        body["request_id"] = _short_id(chosen)
+        content = json.dumps(body).encode()
+    return content, body
+
+
+def _short_id(chosen: str) -> str:
+    """The digest keeps different ids apart."""
+    if len(chosen) <= ID_CHARACTERS:
+        return chosen
+    digest = hashlib.sha256(chosen.encode()).hexdigest()[:16]
+    return f"{chosen[: ID_CHARACTERS - len(digest) - 1]}-{digest}"
 
 
 def parse_body(content: bytes, limits: Limits) -> dict[str, Any]:
@@ -61,21 +110,31 @@ def _check_counts(body: dict[str, Any], limits: Limits) -> None:
         if not isinstance(items, list) or not items:
             continue
         if field == "prompt":
-            count = 1 if isinstance(items[0], int) else len(items)
+            count = _count_prompts(items)
         else:
             count = len(items) if len(items) > limits.messages else len(message_parts(items))
         if count > limits.messages:
             raise RefusalError(
                 400, f"{field} has more than this server's limit of {limits.messages} items.", field
             )
-    try:
-        choices = float(body.get("n") or 1)
-    except (TypeError, ValueError):
-        return
-    except OverflowError:
-        choices = float("inf")
-    if choices > limits.choices:
+    if _choices_each(body) > limits.choices:
         raise RefusalError(400, f"n is over this server's limit of {limits.choices}.", "n")
+
+
+def _count_prompts(prompt: Any) -> int:
+    """A list of numbers is one prompt's token ids."""
+    is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int | float)
+    return len(prompt) if is_batch else 1
+
+
+def _choices_each(body: dict[str, Any]) -> float:
+    """vLLM takes a number in a string too, and rejects whatever counts as 1 here and is not."""
+    try:
+        return max(1.0, float(body.get("n") or 1))
+    except (TypeError, ValueError):
+        return 1.0
+    except OverflowError:
+        return float("inf")
 
 
 def _is_deeper(body: dict[str, Any], limit: int) -> bool:

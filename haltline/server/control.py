@@ -43,6 +43,7 @@ class Control:
     def __init__(self, settings: Settings, path: Path) -> None:
         self._settings, self._path = settings, path
         self._seen: object = None
+        self._refused = False
 
     def load(self) -> LivePolicy:
         self._seen = self._fingerprint()
@@ -78,16 +79,26 @@ class Control:
     ) -> None:
         while True:
             await asyncio.sleep(POLL_SECONDS)
-            if await asyncio.to_thread(self._fingerprint) == self._seen:
-                continue
-            try:
-                apply(await asyncio.to_thread(self.load))
-            except Exception as error:
+            await self.refresh(apply, count)
+
+    async def refresh(
+        self, apply: Callable[[LivePolicy], None], count: Callable[[bool], None]
+    ) -> None:
+        seen = self._seen
+        # A repair may leave no mark: a file of the bundle is restored, or a mount comes back.
+        if not self._refused and await asyncio.to_thread(self._fingerprint) == seen:
+            return
+        try:
+            apply(await asyncio.to_thread(self.load))
+        except Exception as error:
+            if not self._refused or self._seen != seen:
                 known = isinstance(error, HaltlineError)
                 logger.error("Kept the policy in force: %s", error, exc_info=not known)
                 count(False)
-            else:
-                count(True)
+            self._refused = True
+        else:
+            self._refused = False
+            count(True)
 
     def _orders(self) -> Orders:
         # A file that has gone is refused, or losing a mount could switch enforcement off.

@@ -22,12 +22,16 @@ QUEUE_RECORDS = 10_000
 # A waiting record then keeps its whole request in memory.
 QUEUE_RECORDS_WITH_TEXT = 1000
 CLOSE_SECONDS = 5.0
+LINE_BYTES = 1 << 18
 
 _Entry = tuple[Decision, datetime, dict[str, Any] | None]
 
 
 class DecisionLog:
-    def __init__(self, path: Path, with_text: bool, on_dropped: Callable[[int], None]) -> None:
+    def __init__(
+        self, path: Path, with_text: bool, on_dropped: Callable[[int], None], text_bytes: int = 0
+    ) -> None:
+        """A line keeps its text up to LINE_BYTES, or up to `text_bytes` if that is more."""
         try:
             _open(path).close()
         except OSError as error:
@@ -37,6 +41,7 @@ class DecisionLog:
             ) from error
         self._path = path
         self._with_text = with_text
+        self._line_bytes = max(text_bytes, LINE_BYTES)
         self._on_dropped = on_dropped
         self._limit = QUEUE_RECORDS_WITH_TEXT if with_text else QUEUE_RECORDS
         self._queue: queue.SimpleQueue[_Entry | None] = queue.SimpleQueue()
@@ -67,8 +72,7 @@ class DecisionLog:
         while (entry := self._queue.get()) is not None:
             decision, time, body = entry
             try:
-                request = request_text(body, decision.choice) if body else LoggedRequest()
-                _append(self._path, LogLine.of(decision, time, request).encode())
+                _append(self._path, self._line(decision, time, body))
                 failing = False
             except Exception as error:
                 self._on_dropped(1)
@@ -77,6 +81,19 @@ class DecisionLog:
                     cause = error.strerror if isinstance(error, OSError) else type(error).__name__
                     logger.error("Dropping records of the decision log %s: %s.", self._path, cause)
                 failing = True
+
+    def _line(self, decision: Decision, time: datetime, body: dict[str, Any] | None) -> bytes:
+        if body:
+            line = LogLine.of(decision, time, request_text(body, decision.choice)).encode()
+            # The context does not bound a field that the chat template ignores.
+            if len(line) <= self._line_bytes:
+                return line
+            logger.warning(
+                "Logged request %r without its text, which is over %d bytes.",
+                decision.request_id,
+                self._line_bytes,
+            )
+        return LogLine.of(decision, time, LoggedRequest()).encode()
 
 
 def _open(path: Path) -> FileIO:

@@ -1,10 +1,11 @@
 """Haltline's Prometheus metrics. No label ever holds anything that a client sent."""
 
+import itertools
 import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, get_args
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
 
@@ -16,6 +17,9 @@ from haltline.server.drift import Drift, Reading
 if TYPE_CHECKING:
     from haltline.engine.live import LivePolicy
 
+RouteKind = Literal["generate", "score", "other"]
+
+_REFUSALS = ("400", "401", "403", "413", "501", "503")
 _OUTCOMES = (
     ("pass", "none"),
     ("error", "none"),
@@ -85,6 +89,10 @@ class Metrics:
     def count_reload(self, ok: bool) -> None:
         self._reloads.labels(self._model, "ok" if ok else "refused").inc()
 
+    def count_status(self, route: RouteKind, status: int) -> None:
+        if str(status) in _REFUSALS:
+            self._refused.labels(self._model, route, status).inc()
+
     def count_dropped(self, records: int) -> None:
         self._dropped.labels(self._model).inc(records)
 
@@ -120,6 +128,12 @@ class Metrics:
         self._scored = counter("score_items", "Items sent to /score.", "result", ["ok"], ["error"])
         self._reloads = counter(
             "reloads", "Control file changes, once per API process.", "result", ["ok"], ["refused"]
+        )
+        self._refused = counter(
+            "refused_requests",
+            "Requests turned away, or ended by the server.",
+            "route status",
+            *itertools.product(get_args(RouteKind), _REFUSALS),
         )
         self._dropped = counter("log_dropped", "Decision log records that were lost.", "", [])
 

@@ -1,6 +1,8 @@
 """Haltline's place in vLLM's app: the outermost middleware of each API process."""
 
 import logging
+from contextlib import ExitStack
+from functools import partial
 from typing import ClassVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -8,11 +10,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from haltline.engine.constraints import forges_turns
 from haltline.engine.guard import Call, current_call
+from haltline.engine.reservations import QueueFullError
 from haltline.errors import HaltlineError
 from haltline.logs import configure_logging
 from haltline.server import inspector, scoring
-from haltline.server.access import HEALTH_PATHS, Access
-from haltline.server.admission import read_body
+from haltline.server.access import HEALTH_PATHS, SCORING_PATHS, Access
+from haltline.server.admission import count_choices, read_body, shorten_id_header
+from haltline.server.exchange import Exchange
 from haltline.server.media import check_readable
 from haltline.server.protocols import MONITORED, SWITCHED_OFF, Json, Rewriter
 from haltline.server.refusal import RefusalError
@@ -39,14 +43,36 @@ class Haltline:
         elif scope["method"] == "OPTIONS":
             await self._app(scope, receive, send)
         else:
-            try:
-                receive, call = await self._admit(Request(scope, receive), receive)
-            except RefusalError as refusal:
-                await refusal.response()(scope, receive, send)
-            except ClientDisconnect:
-                return
-            else:
-                await self._serve(call, scope, receive, send)
+            await self._http(scope, receive, send)
+
+    async def _http(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = _path(scope)
+        exchange = Exchange(path, send, partial(self._count, path))
+        shorten_id_header(scope)
+        self._runtime.exchanges.add(exchange)
+        try:
+            with ExitStack() as held:
+                receive, call = await self._admit(Request(scope, receive), receive, held)
+                await self._serve(call, scope, receive, exchange.send)
+        except RefusalError as refusal:
+            await exchange.refuse(refusal)
+        except ClientDisconnect:
+            return
+        except Exception:
+            # vLLM's Responses stream would just break off.
+            if exchange.streaming:
+                await exchange.refuse(RefusalError(503, "This response could not be finished."))
+            raise
+        finally:
+            self._runtime.exchanges.remove(exchange)
+
+    def _count(self, path: str, status: int) -> None:
+        """By status, so that no route has to count its own refusals."""
+        metrics = self._runtime.metrics
+        if path in MONITORED:
+            metrics.count_status("generate", status)
+        elif path not in HEALTH_PATHS:
+            metrics.count_status("score" if path in SCORING_PATHS else "other", status)
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         """uvicorn listens only after start-up, so no request arrives before the self-test."""
@@ -74,7 +100,9 @@ class Haltline:
                 not self._runtime.draining
             )
 
-    async def _admit(self, request: Request, receive: Receive) -> tuple[Receive, Call | None]:
+    async def _admit(
+        self, request: Request, receive: Receive, held: ExitStack
+    ) -> tuple[Receive, Call | None]:
         runtime, path = self._runtime, _path(request.scope)
         self._access.check(path, request.headers)
         if runtime.draining and (path in HEALTH_PATHS or request.method == "POST"):
@@ -92,7 +120,12 @@ class Haltline:
             return replay, None
         if policy.enforcing:
             _check_monitorable(body)
-        elif body.get("use_beam_search"):
+        places = count_choices(path, body, runtime.reservations.capacity)
+        try:
+            held.enter_context(runtime.reservations.reserve(places))
+        except QueueFullError as error:
+            raise RefusalError(503, str(error)) from error
+        if body.get("use_beam_search"):
             return replay, None
         raw = path == "/v1/completions" or (path == "/invocations" and "messages" not in body)
         forged = not raw and forges_turns(runtime.settings.template, body)

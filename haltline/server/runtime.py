@@ -2,21 +2,29 @@
 
 import asyncio
 import logging
+from contextlib import suppress
 from typing import Any
 
-from haltline.engine import hooks
 from haltline.engine.chat import ChatRenderer
+from haltline.engine.drain import FAREWELL_SECONDS, drain_before_shutdown
 from haltline.engine.guard import Call, Guard
 from haltline.engine.live import LivePolicy
 from haltline.engine.reader import Reader
+from haltline.engine.reservations import Reservations
 from haltline.engine.selftest import check_halt, check_measurements, check_readouts
 from haltline.monitor.decision import Decision
+from haltline.server.announcement import announce
 from haltline.server.control import Control
 from haltline.server.decision_log import DecisionLog
+from haltline.server.exchange import Exchange
 from haltline.server.metrics import Metrics
+from haltline.server.refusal import RefusalError
 from haltline.server.settings import Settings
 
 logger = logging.getLogger(__name__)
+
+# More than any text that the model reads takes up in a log line.
+_LOG_BYTES_PER_TOKEN = 64
 
 
 class Runtime:
@@ -27,21 +35,20 @@ class Runtime:
         self.chat = ChatRenderer(state.online_renderer)
         self.metrics = Metrics(self.model_name)
         self.draining = False
+        self.exchanges: set[Exchange] = set()
         reader = Reader(engine, settings.setup, settings.template, settings.end_tokens)
         # The self-test's own requests are not traffic.
         self.guard = Guard(reader, settings.policy, lambda *_: None, settings.allow_prompt_logprobs)
+        self.reservations = Reservations(engine)
+        self._engine, self._server, self._args = engine, state.server, state.args
         self._log: DecisionLog | None = None
-        self._following: asyncio.Task[None] | None = None
-        hooks.before_shutdown(engine, self._drain)
+        self._tasks: list[asyncio.Task[None]] = []
+        drain_before_shutdown(engine, self._drain)
 
     async def start(self) -> None:
-        settings, policy = self.settings, self.settings.policy
-        if settings.control is not None:
-            control = Control(settings, settings.control)
-            policy = control.load()
-            self._following = asyncio.create_task(
-                control.follow(self._apply, self.metrics.count_reload)
-            )
+        settings = self.settings
+        control = Control(settings, settings.control) if settings.control else None
+        policy = self.guard.policy = control.load() if control else settings.policy
         reader, prompt = self.guard.reader, settings.self_test_prompt
         await check_measurements(reader, prompt)
         await check_halt(self.guard, prompt)
@@ -50,14 +57,24 @@ class Runtime:
         logger.info("The self-test passed.")
         if settings.decision_log is not None:
             self._log = DecisionLog(
-                settings.decision_log, settings.log_text, self.metrics.count_dropped
+                settings.decision_log,
+                settings.log_text,
+                self.metrics.count_dropped,
+                _LOG_BYTES_PER_TOKEN * self._engine.model_config.max_model_len,
             )
         self.guard.observe = self._observe
-        self._apply(policy)
+        self.metrics.publish(policy)
+        if control is not None:
+            # The file may have changed during the self-test, and no request may miss that.
+            await control.refresh(self._apply, self.metrics.count_reload)
+            following = control.follow(self._apply, self.metrics.count_reload)
+            self._tasks.append(asyncio.create_task(following))
+        announcing = announce(self._server, self._args, self.model_name, self.guard.policy)
+        self._tasks.append(asyncio.create_task(announcing))
 
     def stop(self) -> None:
-        if self._following is not None:
-            self._following.cancel()
+        for task in self._tasks:
+            task.cancel()
         if self._log is not None:
             self._log.close()
 
@@ -81,5 +98,23 @@ class Runtime:
         except Exception:
             logger.exception("A decision could not be recorded.")
 
-    def _drain(self) -> None:
+    async def _drain(self, seconds: float) -> None:
         self.draining = True
+        # uvicorn would otherwise wait for ever on a client that has stopped reading.
+        self._server.config.timeout_graceful_shutdown = FAREWELL_SECONDS
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._until_idle(), seconds)
+        if self.exchanges:
+            logger.warning("Ending %d requests at --shutdown-timeout.", len(self.exchanges))
+            refusal = RefusalError(503, "The server shut down before this response was finished.")
+            with suppress(TimeoutError):
+                async with asyncio.timeout(FAREWELL_SECONDS):
+                    await asyncio.gather(*(each.refuse(refusal) for each in self.exchanges))
+                    await self._until_idle()
+
+    async def _until_idle(self) -> None:
+        # In shadow mode, the prefill that judges an answer can outlast its reply.
+        while self.exchanges or (
+            self._engine.get_num_unfinished_requests() and not self._engine.errored
+        ):
+            await asyncio.sleep(0.05)

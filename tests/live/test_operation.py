@@ -2,10 +2,14 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from threading import Barrier
 
+import anthropic
 import httpx
 import pytest
 
+from haltline.bundle import write_atomically
 from haltline.calibration.prompt_files import read_prompts
 from haltline.server.protocols import ERROR_NOTICE
 from tests.rig.server import wait_until
@@ -13,6 +17,8 @@ from tests.rig.wire import NEVER, OPEN_GATE, TRIPS, assert_halted, pieces, strea
 
 CHAT = "/v1/chat/completions"
 DECISIONS = "haltline_decisions_total"
+RELOADS = "haltline_reloads_total"
+REFUSED = "haltline_refused_requests_total"
 FAULTS = {"nan": NEVER, "missing": NEVER, "readout": {"prompt": 1.0}}
 
 
@@ -201,3 +207,124 @@ def test_the_decision_log_can_be_calibrated_on(server):
     log = server.folder / "decisions.jsonl"
     wait_until(lambda: request_id in log.read_text(), "the log line")
     assert [text] in [p.user_turns for p in read_prompts([log], assume_benign=True).prompts]
+
+
+@pytest.mark.parametrize("fault", ["damaged", "missing"])
+@pytest.mark.parametrize("part", ["manifest.json", "*.safetensors"])
+def test_a_refused_bundle_counts_once_and_loads_when_it_is_repaired(server, trip, part, fault):
+    server.use(**OPEN_GATE)
+    folder = server.folder / f"{fault}-{part.strip('*')}"
+    server.bundle.save(folder)
+    (file,) = folder.glob(part)
+    sound = file.read_bytes()
+    file.unlink()
+    if fault == "damaged":
+        file.write_bytes(sound[:-9])
+    refused, logged = server.metric(RELOADS, result="refused"), server.log.count("Kept the policy")
+    server.order("refused", mode="shadow", bundle=folder.name)
+    # The file is polled many times during these.
+    for _ in range(3):
+        assert_halted(server.choice(trip.prompt))
+    write_atomically(file, sound)
+    wait_until(lambda: server.metric("haltline_policy_info", mode="shadow"), "the repaired bundle")
+    assert server.metric(RELOADS, result="refused") == refused + 1
+    assert server.log.count("Kept the policy") == logged + 1
+
+
+@pytest.mark.parametrize("mode", ["enforce", "shadow"])
+def test_prompts_times_n_that_can_never_fit_the_queue_is_a_400(server, mode):
+    server.use(mode=mode, **NEVER)
+    hello, common = [{"role": "user", "content": "Hi"}], {"model": server.model, "max_tokens": 1}
+    for path, body in (
+        ("/v1/completions", {"prompt": ["a"] * 1024, "n": 128}),
+        ("/v1/completions", {"prompt": [[5, 6]] * 11, "n": "10", "stream": True}),
+        ("/invocations", {"prompt": ["a"] * 101}),
+        (f"{CHAT}/batch", {"messages": [hello] * 101}),
+    ):
+        reply = server.http.post(path, json=common | body)
+        assert reply.status_code == 400
+        assert "limit of 100 choices" in reply.json()["error"]["message"]
+    # Token ids are one prompt, and so are a chat's messages.
+    assert (
+        len(server.post("/v1/completions", common | {"prompt": [5] * 101}).json()["choices"]) == 1
+    )
+    assert len(server.chat(hello * 11, n=10, temperature=1, max_tokens=1)["choices"]) == 10
+
+
+def test_in_a_burst_each_stream_is_refused_before_it_begins_or_served_whole(server):
+    server.use(prompt=1.0)
+    refused, together = server.metric(REFUSED, route="generate", status="503"), Barrier(12)
+    path, body = "/v1/completions", {"prompt": "One two", "n": 40, "max_tokens": 1, "stream": True}
+
+    def ask(_):
+        together.wait()
+        return server.http.post(path, json=body)
+
+    with ThreadPoolExecutor(12) as pool:
+        replies = list(pool.map(ask, range(12)))
+    served = [reply.text for reply in replies if reply.status_code == 200]
+    assert {reply.status_code for reply in replies} == {200, 503}
+    assert not any('"error":{' in text.replace(" ", "") for text in served)
+    assert server.metric(REFUSED, route="generate", status="503") == refused + 12 - len(served)
+    # No place stays taken, by these or by a request that vLLM rejects.
+    assert server.http.post(path, json=body | {"temperature": -1}).status_code == 400
+    wait_until(lambda: server.rig("facts")["leftovers"] == 0, "the queue to empty")
+    assert len(server.post(path, body | {"n": 100, "stream": False}).json()["choices"]) == 100
+
+
+def test_nothing_that_a_client_sends_makes_a_long_log_line(server):
+    server.use(**NEVER)
+    long, decisions = "x" * 1_000_000, server.folder / "decisions.jsonl"
+    sizes = len(server.log), decisions.stat().st_size
+    with server.fault("nan"):
+        ids = [server.chat("Hi", request_id=long + end)["id"] for end in "ab"]
+        header = {"X-Request-Id": long[:50_000]}
+        ids.append(server.http.post(CHAT, json=server.body("Hi"), headers=header).json()["id"])
+    ids.append(server.chat("Hi", chat_template_kwargs={"unused": long})["id"])
+    ids.append(server.chat("Hi", request_id="order-17")["id"])
+    assert server.http.post(CHAT, json=server.body("Hi", model=long)).status_code == 404
+    assert server.http.get(f"/{long[:50_000]}").status_code == 404
+    assert len(set(ids)) == 5 and ids[-1] == "chatcmpl-order-17"
+    wait_until(lambda: all(each in decisions.read_text() for each in ids), "the log lines")
+    assert len(server.log) - sizes[0] < 20_000 and decisions.stat().st_size - sizes[1] < 20_000
+
+
+@pytest.mark.parametrize(
+    ("path", "route", "status", "sent"),
+    [
+        (CHAT, "generate", 401, {"headers": {"Authorization": "Bearer wrong"}}),
+        (CHAT, "generate", 413, {"content": b" " * 2_000_001}),
+        (CHAT, "generate", 400, {"json": {"n": 129}}),
+        ("/v1/completions", "generate", 400, {"json": {"prompt": "a", "echo": True}}),
+        ("/score", "score", 401, {}),
+        ("/score", "score", 400, {"json": {}, "headers": {"Authorization": "Bearer score-key"}}),
+        ("/generative_scoring", "other", 403, {}),
+        ("/a-path-of-the-clients", "other", 401, {"headers": {"Authorization": "none"}}),
+    ],
+)
+def test_every_refusal_is_counted_once(server, path, route, status, sent):
+    server.use(**NEVER)
+    before = server.metric(REFUSED), server.metric(REFUSED, route=route, status=str(status))
+    assert server.http.post(path, **sent).status_code == status
+    after = server.metric(REFUSED), server.metric(REFUSED, route=route, status=str(status))
+    assert after == (before[0] + 1, before[1] + 1)
+
+
+@pytest.mark.parametrize(
+    ("key", "content", "kind"),
+    [
+        ("wrong", "Hi", "authentication_error"),
+        ("chat-key", "x" * 2_000_001, "request_too_large"),
+        ("chat-key", [{"type": "text", "text": "a"}] * 5000, "invalid_request_error"),
+    ],
+    ids=["key", "size", "parts"],
+)
+def test_a_refusal_on_messages_has_anthropics_shape(server, key, content, kind):
+    asked = {"model": server.model, "messages": [{"role": "user", "content": content}]}
+    with anthropic.Anthropic(base_url=server.url, api_key=key, max_retries=0) as client:
+        for call in (partial(client.messages.create, max_tokens=8), client.messages.count_tokens):
+            with pytest.raises(anthropic.APIStatusError) as raised:
+                call(**asked)
+            body = raised.value.body
+            assert (body["type"], body["error"]["type"]) == ("error", kind)
+            assert body["error"]["message"]
