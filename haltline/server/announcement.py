@@ -34,7 +34,7 @@ def describe(model: str, policy: LivePolicy) -> list[str]:
     harmful, benign = rates.get(HARMFUL), rates.get(BENIGN)
     caught = _share(harmful, "harmful") or "not measured, as no harmful prompts were held out"
     cost = _share(benign, "benign") or "an unmeasured share of benign prompts"
-    return [*lines, f"Catches: {caught}", f"Flags:   {cost}; your traffic may differ"]
+    return [*lines, f"Catches: {caught}", f"Cost:    flags {cost}; your traffic may differ"]
 
 
 def _share(rate: Rate | None, group: str) -> str | None:

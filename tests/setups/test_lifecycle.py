@@ -25,7 +25,7 @@ def serve(folder, *flags, processes=1, **env):
     command = [*HALTLINE, "serve", MODEL, *SMALL, *INSIDE, "--api-server-count", processes, *flags]
     with serving(command, folder, bundle=shipped_bundle(MODEL), env=environment(**env)) as server:
         server.api_processes = processes
-        wait_until(lambda: server.log.count("Flags:") == processes, "every API process")
+        wait_until(lambda: server.log.count("Cost:") == processes, "every API process")
         yield server
 
 
