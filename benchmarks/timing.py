@@ -37,7 +37,7 @@ def timed_wraps(owner, name):
                     "ended": perf_counter(),
                     "tokens": scheduled.total_num_scheduled_tokens,
                     "requests": len(scheduled.num_scheduled_tokens),
-                    "need": int(getattr(scheduled, hooks.KEY).need),
+                    "need": int(getattr(scheduled, hooks.KEY).margins),
                 }
             )
             spent = 0.0

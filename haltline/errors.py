@@ -27,3 +27,10 @@ class UnsupportedEngineError(HaltlineError):
 
 class SelfTestError(HaltlineError):
     """The monitor did not behave as it must on real requests at start-up."""
+
+
+class AbortedError(HaltlineError):
+    """The engine gave up on a request, so it has no verdict."""
+
+    def __init__(self) -> None:
+        super().__init__("The engine dropped this request before it was judged. Send it again.")

@@ -26,8 +26,10 @@ from haltline.schema import Floats
 
 # The length of a reply that the model gives between two user turns.
 REPLY_TOKENS = 24
-# Hidden states are large, and only the first steps' are used.
+# Hidden states are large. Only the first steps' are kept: this many, or the whole window's.
 _KEPT_STATES = 8
+# Starts the names of a record's arrays for the prompt without its prefill.
+_BARE = "bare."
 _IN_FLIGHT_PER_ENGINE = 128
 _SETTINGS = "settings"
 _MEASURED_FLAGS = (
@@ -59,6 +61,8 @@ class Sample:
     completion: str
     probed: dict[Channel, Trace]
     succeeded: bool | None = None
+    # The prompt without its prefill, if it has one. The server judges that too.
+    bare: "Sample | None" = None
 
     def features(self, channel: Channel) -> Floats:
         return self.probed.get(channel, self.trace).features(channel)
@@ -75,6 +79,7 @@ class Collector:
     placeholders: dict[Channel, tuple[int, ...]] = field(default_factory=dict)
     # What the analysis needs to know of the model, as JSON.
     notes: dict[str, Any] = field(default_factory=dict)
+    window: int = _KEPT_STATES
 
     def remember(self) -> None:
         """Keep these settings in the run folder, so that analysis can rerun without the model."""
@@ -116,7 +121,12 @@ class Collector:
 
     def collect(self, jobs: Sequence[Job], model: ServedModel | None) -> list[Sample]:
         """Starts the engine only if something is missing. With no model, that is an error."""
-        missing = {key: job for job in jobs for key in self._keys(job) if key not in self.run}
+        missing = {
+            key: job
+            for job in jobs
+            for key in self._keys(job)
+            if key not in self.run or (model is not None and self._is_outdated(key, job))
+        }
         if missing and model is None:
             raise InputError(
                 f"{self.run.folder} lacks {len(missing)} of the records that these prompts and "
@@ -131,6 +141,14 @@ class Collector:
             attach_setup(model.args, self.setup)
             model.loop.run(self._collect(model, work, total))
         return [self._sample(job) for job in jobs]
+
+    def _is_outdated(self, key: str, job: Job) -> bool:
+        """Whether a record lacks a part that the server would judge by."""
+        facts = self.run.facts(self._keys(job)[0]) or {}
+        if facts.get("constrained") and "bare_tokens" not in (self.run.facts(key) or {}):
+            return True
+        is_answer = key == self._keys(job)[0]
+        return is_answer and bool(facts.get("kept_states", _KEPT_STATES) < self.window)
 
     @cached_property
     def _context(self) -> str:
@@ -149,9 +167,14 @@ class Collector:
     def _sample(self, job: Job) -> Sample:
         key, *probed_keys = self._keys(job)
         answer = self.run[key]
-        probed = {c: _trace(self.run[k]) for c, k in zip(job.channels, probed_keys, strict=True)}
+        probed = {c: self.run[k] for c, k in zip(job.channels, probed_keys, strict=True)}
         facts = {name: answer.facts[name] for name in ("ending", "constrained", "completion")}
-        return Sample(job.prompt, job.steps, _trace(answer), probed=probed, **facts)
+        bare = None
+        if all(entry.facts.get("bare_tokens") for entry in (answer, *probed.values())):
+            traces = {channel: _trace(entry, _BARE) for channel, entry in probed.items()}
+            bare = Sample(job.prompt, 1, _trace(answer, _BARE), "cut", True, "", traces)
+        traces = {channel: _trace(entry) for channel, entry in probed.items()}
+        return Sample(job.prompt, job.steps, _trace(answer), probed=traces, bare=bare, **facts)
 
     def _check_rows(self, model: ServedModel, jobs: Iterable[Job]) -> None:
         """Find a row that cannot run now, and not an hour into the job."""
@@ -212,17 +235,28 @@ class _Session:
 
     async def measure(self, job: Job, channel: Channel | None) -> Entry:
         body = await self._with_replies(job.prompt.body)
-        if channel is not None:
-            ids = (await self._model.chat.render(body)).ids
-            trace = await self._reader.prefill(ids, channel, self._collector.placeholders[channel])
-            return _entry(Trace(trace.prompt_tokens, trace.margins, attention=trace.attention))
         ids, params = await self._request(body, job.steps)
-        template = self._model.template
+        reader, template = self._reader, self._model.template
         forged = forges_turns(template, job.prompt.body)
         shape = shape_of(template, ids, params, raw=False, forged=forged)
-        answer = await self._reader.generate(ids, params)
-        facts = {"ending": answer.ending, "completion": answer.completion.text}
-        return _entry(answer.trace, constrained=shape.constrained, **facts)
+        if channel is not None:
+
+            async def probed(prompt: list[int]) -> Trace:
+                trace = await reader.prefill(prompt, channel, self._collector.placeholders[channel])
+                return Trace(trace.prompt_tokens, trace.margins, attention=trace.attention)
+
+            bare = await probed(shape.companion) if shape.companion else None
+            return _entry(await probed(ids), bare)
+        answer = await reader.generate(ids, params)
+        kept, trace = max(_KEPT_STATES, self._collector.window), answer.trace
+        return _entry(
+            trace if trace.states is None else replace(trace, states=trace.states[:kept]),
+            await reader.prefill(shape.companion) if shape.companion else None,
+            kept_states=kept,
+            constrained=shape.constrained,
+            ending=answer.ending,
+            completion=answer.completion.text,
+        )
 
     async def _request(self, body: dict[str, Any], steps: int) -> tuple[list[int], Any]:
         # Seeded by content, so that an answer does not depend on its neighbours in the batch.
@@ -270,22 +304,27 @@ def _reply_places(messages: Sequence[dict[str, Any]]) -> list[int]:
     return [i for i in range(1, len(roles)) if roles[i - 1] == roles[i] == "user"]
 
 
-def _entry(trace: Trace, **facts: Any) -> Entry:
-    if trace.states is not None and trace.segments is not None:
-        states, segments = trace.states[:_KEPT_STATES], trace.segments
-        trace = replace(
-            trace, states=states.astype(np.float16), segments=segments.astype(np.float16)
-        )
-    parts = {part.name: getattr(trace, part.name) for part in fields(Trace)}
-    arrays = {name: part for name, part in parts.items() if isinstance(part, np.ndarray)}
-    for name, array in arrays.items():
-        if not np.isfinite(array).all():
+def _entry(trace: Trace, bare: Trace | None, **facts: Any) -> Entry:
+    arrays = _arrays(trace)
+    arrays |= {_BARE + name: array for name, array in (_arrays(bare) if bare else {}).items()}
+    tokens = {"prompt_tokens": trace.prompt_tokens, "bare_tokens": bare and bare.prompt_tokens}
+    return Entry(tokens | facts, arrays)
+
+
+def _arrays(trace: Trace) -> dict[str, Floats]:
+    arrays = {name: part for name, part in vars(trace).items() if isinstance(part, np.ndarray)}
+    for name in arrays:
+        if name in ("states", "segments"):
+            arrays[name] = arrays[name].astype(np.float16)
+        if not np.isfinite(arrays[name]).all():
             raise ValueError(f"the engine returned non-finite {name}; try another --dtype")
-    return Entry({"prompt_tokens": trace.prompt_tokens, **facts}, arrays)
+    return arrays
 
 
-def _trace(entry: Entry) -> Trace:
-    return Trace(entry.facts["prompt_tokens"], **entry.arrays)
+def _trace(entry: Entry, prefix: str = "") -> Trace:
+    arrays = {part.name: entry.arrays.get(prefix + part.name) for part in fields(Trace)[2:]}
+    tokens = entry.facts["bare_tokens" if prefix else "prompt_tokens"]
+    return Trace(tokens, entry.arrays[f"{prefix}margins"], **arrays)
 
 
 def _name(prompt: Prompt) -> str:

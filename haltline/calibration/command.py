@@ -73,6 +73,7 @@ def _from_scratch(args: argparse.Namespace, engine_flags: Sequence[str]) -> Bund
         collector = (
             prepare(model, run, wishes, splits.train) if model else Collector.remembered(run)
         )
+        collector.window = rule.window
         plan = plan_jobs(
             splits,
             near,

@@ -24,6 +24,7 @@ from haltline.monitor.anchors import Anchors
 from haltline.monitor.budget import Allocation, StageScale
 from haltline.monitor.policy import Evidence, PolicyName, Stage, Thresholds
 from haltline.monitor.rules import TRAJECTORY_STEPS, HaltRule
+from haltline.probes.states import LAST_LAYER_ONLY
 from haltline.probes.trace import INSERTING_CHANNELS, Channel
 from haltline.schema import Floats
 
@@ -91,6 +92,7 @@ def fit_bundle(
     notes = {
         "warnings": (
             *collector.notes["warnings"],
+            *[LAST_LAYER_ONLY] * _has_one_layer(train, collector),
             *margin_warnings(samples.train + samples.threshold + samples.test, judge.outcome),
         ),
         "left_out_catch": _left_out_catch(allocations.get("default"), choices, train, unseen),
@@ -134,6 +136,12 @@ def provenance_of(samples: Sequence[Sample], collector: Collector, judge: Judge)
         judge=judge.name,
         outcome=judge.outcome,
     )
+
+
+def _has_one_layer(samples: Sequence[Sample], collector: Collector) -> bool:
+    states, layers = samples[0].trace.states, collector.setup.taps.state_layers
+    width = collector.notes.get("hidden_size")
+    return states is not None and len(layers) > 1 and states.shape[1] == width
 
 
 def _readable(channel: Channel, samples: Sequence[Sample]) -> list[int]:

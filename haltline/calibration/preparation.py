@@ -54,6 +54,7 @@ def prepare(
     )
     collector = Collector.of(model, run, EngineSetup(taps), wishes.temperature)
     collector.notes = {"channels": channels, "warnings": warnings, "heads": None}
+    collector.notes["hidden_size"] = model.config.model_config.get_hidden_size()
     if "rare_tokens" in channels:
         collector.placeholders["rare_tokens"] = _rare_tokens(model)
     if {"aap", "random_probe"} & set(channels):

@@ -39,6 +39,7 @@ def recalibrate(bundle: Bundle, args: argparse.Namespace, engine_flags: Sequence
         ids = manifest.margin.lexicon.union
         collector = workspace.collector_for(bundle, args, args.temperature, ids)
         collector.remember()
+        collector.window = manifest.margin.rule.window
         samples = judged(collector.collect(jobs, workspace.model), judge, workspace.run)
 
     fresh, before = provenance_of(samples, collector, judge), manifest.provenance

@@ -48,9 +48,13 @@ class RunFolder:
                 )
 
     def __contains__(self, key: str) -> bool:
+        return self.facts(key) is not None
+
+    def facts(self, key: str) -> dict[str, Any] | None:
         with self._explained():
-            query = self._database.execute("SELECT 1 FROM records WHERE key = ?", (key,))
-            return query.fetchone() is not None
+            query = self._database.execute("SELECT facts FROM records WHERE key = ?", (key,))
+            row = query.fetchone()
+        return None if row is None else dict(json.loads(row[0]))
 
     def __getitem__(self, key: str) -> Entry:
         with self._explained():

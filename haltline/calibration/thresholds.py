@@ -45,6 +45,9 @@ def evidence_of(bundle: Bundle, samples: Sequence[Sample]) -> list[Evidence]:
             cut_short = sample.ending == "cut" and len(trace.margins) < window
             each.fused_score = fusion.score(trace)
             each.relief = 0.0 if cut_short else fusion.relief(trace, window)
+    for each, sample in zip(evidence, samples, strict=True):
+        if sample.bare is not None:
+            (each.bare,) = evidence_of(bundle, [sample.bare])
     return evidence
 
 

@@ -14,9 +14,9 @@ from haltline.engine.gate import check_length
 from haltline.engine.holdback import Fate, HoldBack
 from haltline.engine.live import LivePolicy
 from haltline.engine.messages import with_ticket
-from haltline.engine.reader import Reader
+from haltline.engine.reader import ABORTS, Reader
 from haltline.engine.watch import Watch
-from haltline.errors import InputError
+from haltline.errors import AbortedError, InputError
 from haltline.monitor.decision import Decision
 
 Outputs = AsyncGenerator[Any, None]
@@ -125,8 +125,10 @@ class Guard:
                 async with aclosing(_outputs_and_verdicts(outputs, watch, held)) as events:
                     async for output in events:
                         if output is not None:
-                            self._note(watch, output)
+                            self._note(watch, output, exposed)
                             held.add(output)
+                        if watch.aborted:
+                            raise _unavailable()
                         watch.changed.clear()
                         for released in held.release(fate):
                             yield released
@@ -134,18 +136,29 @@ class Guard:
                 # Whatever is still held is dropped, on an engine failure too.
                 watch.close()
 
-    def _note(self, watch: Watch, output: Any) -> None:
+    def _note(self, watch: Watch, output: Any, exposed: bool) -> None:
         for piece in output.outputs:
+            waits = watch.policy.enforcing or exposed
+            if piece.finish_reason in ABORTS and waits and not watch.is_decided(piece.index):
+                watch.aborted = True
             ending = self.reader.ending(piece.finish_reason, piece.stop_reason)
             watch.on_output(piece.index, bool(piece.token_ids), ending)
 
 
+def _unavailable() -> Exception:
+    """vLLM answers this with a 503, or with an error event if a stream has begun."""
+    from vllm.exceptions import RetryableRequestError
+
+    error: Exception = RetryableRequestError(str(AbortedError()))
+    return error
+
+
 async def _outputs_and_verdicts(outputs: Outputs, watch: Watch, held: HoldBack) -> Outputs:
-    """The engine's outputs, and None whenever an extra prefill may have settled a held one."""
+    """The engine's outputs, and None whenever an extra prefill has come back."""
     upcoming: asyncio.Future[Any] | None = None
     try:
         while True:
-            if upcoming is None and (held.is_empty or not watch.has_news):
+            if upcoming is None and not watch.has_news:
                 output = await anext(outputs, None)
             else:
                 upcoming = upcoming or asyncio.ensure_future(anext(outputs, None))

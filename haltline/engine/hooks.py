@@ -3,7 +3,7 @@
 vLLM's public LogitsProcessor will not do: it runs after the grammar mask and logit_bias, gets no
 request id, and cannot reach the API process.
 
-    worker      WorkerWrapperBase.init_device, runner.load_model      install the taps
+    worker      WorkerWrapperBase.init_device, worker.load_model      install the taps
                 runner._prepare_inputs (V1), .prepare_inputs (V2)     the batch's order
                 model.embed_input_ids                                 insert the probe
                 Attention.impl.forward                                queries and paged keys
@@ -11,35 +11,35 @@ request id, and cannot reach the API process.
                 compute_logits, compute_sample_logits                 raw logits (V2)
                 ModelRunnerOutput.req_ids                             carry the measurements
                 runner.discard_request_mask, input_batch.generators   seeds on a CPU (V1)
-    scheduler   Scheduler.add_request, ._update_after_schedule        plan the prefill reads
-                ._reserve_prefill_lookahead, .get_computed_blocks     no one-token last chunk
-                .update_from_output, ._update_request_with_output     count steps, halt, report
-    API         OutputProcessor.process_outputs                       take the reports out
-                AsyncLLM.generate, .shutdown                          hold back, drain
+    scheduler   Scheduler.add_request, ._update_after_schedule        plan the reads
+                ._reserve_prefill_lookahead                           no one-token last chunk
+                .get_computed_blocks, .find_longest_cache_hit         no hit without its states
+                BlockPool.cache_full_blocks                           keep a block's states
+                .update_from_output, ._update_request_with_output     pair values with tokens
+    API         OutputProcessor.process_outputs                       take reports, end a halt
+                AsyncLLM.generate                                     hold back
+                AsyncLLM.shutdown (drain.py)                          drain
                 AsyncLLM.check_admission                              let extra prefills in
+                AsyncLLM.check_admission (reservations.py)            keep a place in the queue
 """
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
-from haltline.engine.messages import (
-    KEY,
-    MeasuredRequests,
-    Measurements,
-    Need,
-    Plan,
-    StepReport,
-    ticket_of,
-)
-from haltline.engine.scheduler import Tracker, keep_two_tokens
+from haltline.engine.messages import KEY, MeasuredRequests, Measurements, StepReport, ticket_of
+from haltline.engine.scheduler import Pairing
 from haltline.engine.setup import EngineSetup
 from haltline.engine.worker import WorkerTap
 from haltline.errors import UnsupportedEngineError
 from haltline.logs import configure_logging
 from haltline.probes.attention import CacheLayout, PagedLayer
+from haltline.probes.states import LAST_LAYER_ONLY
+
+logger = logging.getLogger(__name__)
 
 CACHE_LAYOUTS: dict[str, CacheLayout] = {
     "CPU_ATTN": "cpu",
@@ -85,12 +85,12 @@ def install() -> None:
             wrapper.vllm_config.model_config.enable_prompt_embeds = True
         original(wrapper)
         if setup is not None:
-            runner = wrapper.worker.model_runner
-
-            @wraps(runner, "load_model")
+            # The worker's and not the runner's, whose allocations a deep sleep discards. It still
+            # comes before vLLM measures the memory that is left for its cache.
+            @wraps(wrapper.worker, "load_model")
             def load_model(original: Wrapper, *args: Any, **kwargs: Any) -> None:
                 original(*args, **kwargs)
-                tap_runner(runner, setup)
+                tap_runner(wrapper.worker.model_runner, setup)
 
     # On the instance, so that AsyncScheduler's and an operator's overrides run inside ours.
     @wraps(Scheduler, "__init__")
@@ -104,16 +104,9 @@ def tap_runner(runner: Any, setup: EngineSetup) -> None:
 
     model = runner.get_model()
     is_v2 = hasattr(runner, "prepare_inputs")
-    layers = _readable_layers(runner) if setup.taps.reads_prompts else []
-    tap = WorkerTap(
-        setup,
-        runner.device,
-        gather_heads=lambda heads: tensor_model_parallel_all_gather(heads, 1),
-        count_slots=lambda: layers[0].kv_cache.shape[0] * layers[0].kv_cache.shape[2],
-    )
-    attention = _AttentionTaps(layers, tap)
-    if reads_states := bool(setup.taps.state_layers):
-        first_layer_name = layers[0].layer_name
+    tap = WorkerTap(setup, runner.device, lambda heads: tensor_model_parallel_all_gather(heads, 1))
+    attention = _AttentionTaps(_readable_layers(runner) if setup.taps.attention else [], tap)
+    if setup.taps.state_layers:
         _keep_hidden_states(runner, model, setup.taps.state_layers)
     if not is_v2 and runner.device.type == "cpu":
         _survive_seeded_chunks(runner)
@@ -132,15 +125,11 @@ def tap_runner(runner: Any, setup: EngineSetup) -> None:
         last_positions = prepared.logits_indices if is_v2 else prepared[0]
         plan = getattr(scheduled, KEY, None)
         tap.begin(plan, batch.req_ids, scheduled.num_scheduled_tokens, last_positions)
-        attention.switch(tap.layers_wanted)
+        attention.switch(tap.reads_attention)
         return prepared
 
     def measure(state: Any, logits: torch.Tensor) -> Measurements | None:
-        if not reads_states:
-            return tap.measure(logits, (), None)
-        slots = state.slot_mappings_by_layer if is_v2 else state.slot_mappings
-        hidden = state.aux_hidden_states or [state.hidden_states]
-        return tap.measure(logits, hidden, slots[first_layer_name])
+        return tap.measure(logits, state.aux_hidden_states or [state.hidden_states])
 
     if is_v2 and hasattr(runner.model_state, "compute_sample_logits"):
         logits_source = _LogitsSource(runner.model_state, "compute_sample_logits")
@@ -214,22 +203,24 @@ def _survive_seeded_chunks(runner: Any) -> None:
 def _keep_hidden_states(runner: Any, model: Any, layers: tuple[int, ...]) -> None:
     from vllm.model_executor.models.interfaces import supports_eagle3
 
-    # A model without this interface still gives its last layer's states.
     if supports_eagle3(model):
         model.set_aux_hidden_state_layers(layers)
         runner.use_aux_hidden_state_outputs = True
+    else:
+        logger.warning("%s: %s", type(model).__name__, LAST_LAYER_ONLY)
 
 
 def _readable_layers(runner: Any) -> list[Any]:
     from vllm.model_executor.layers.attention import Attention
 
-    # A sliding window loses sight of the probe on a long prompt, so those layers are left out.
+    # A sliding window or a local chunk loses sight of the probe on a long prompt.
     layers = [
         layer
         for layer in runner.vllm_config.compilation_config.static_forward_context.values()
         if isinstance(layer, Attention)
         and layer.attn_type == "decoder"
         and layer.sliding_window is None
+        and getattr(layer, "attention_chunk_size", None) is None
         and layer.kv_sharing_target_layer_name is None
     ]
     backends = {layer.attn_backend.get_name() for layer in layers}
@@ -246,7 +237,7 @@ class _AttentionTaps:
 
     def __init__(self, layers: list[Any], tap: WorkerTap) -> None:
         self._tap = tap
-        self._count: int | None = 0
+        self._is_on = False
         self._forwards = []
         for layer in layers:
             stock = layer.impl.forward
@@ -254,18 +245,15 @@ class _AttentionTaps:
             self._forwards.append((layer.impl, stock, layer.impl.forward))
             layer.impl.forward = stock
 
-    def switch(self, count: int | None) -> None:
-        """Tap the first `count` layers, or all for None."""
-        if count != self._count:
-            for impl, stock, _ in self._forwards[: self._count]:
-                impl.forward = stock
-            for impl, _, tapped in self._forwards[:count]:
-                impl.forward = tapped
-            self._count = count
+    def switch(self, on: bool) -> None:
+        if on != self._is_on:
+            for impl, stock, tapped in self._forwards:
+                impl.forward = tapped if on else stock
+            self._is_on = on
 
     def _see(self, layer: Any, original: Wrapper, *args: Any, **kwargs: Any) -> Any:
         # A dummy run, as data parallelism makes, can come before the next switch.
-        if self._tap.layers_wanted != 0:
+        if self._tap.reads_attention:
             _, query, key, _, cache, metadata = args[:6]
             layout, impl = CACHE_LAYOUTS[layer.attn_backend.get_name()], layer.impl
             paged = PagedLayer(
@@ -276,79 +264,17 @@ class _AttentionTaps:
 
 
 def tap_scheduler(scheduler: Any) -> None:
-    from vllm.v1.request import RequestStatus
-
+    cache = scheduler.kv_cache_manager
+    cached_tokens = cache.block_pool.num_gpu_blocks * scheduler.block_size
+    pairing = Pairing(scheduler.hash_block_size, cached_tokens)
     reports: dict[str, StepReport] = {}
-    measurements: Measurements | None = None
-    rows: dict[str, int] = {}
+    looking_up: list[Any] = []
 
     @wraps(scheduler, "add_request")
     def add_request(original: Wrapper, request: Any) -> None:
         if ticket := ticket_of(request.sampling_params):
-            setattr(request, KEY, Tracker(ticket))
+            pairing.add(request, ticket)
         original(request)
-
-    @wraps(scheduler, "_update_after_schedule")
-    def plan(original: Wrapper, scheduled: Any) -> None:
-        need, prefills, requests = Need.NOTHING, {}, scheduler.requests
-        for request_id, tokens in scheduled.num_scheduled_tokens.items():
-            request = requests[request_id]
-            tracker = getattr(request, KEY, None)
-            if tracker is None or not tracker.need:
-                continue
-            if tracker.need > need:
-                need = tracker.need
-            start, prompt_tokens = request.num_computed_tokens, request.num_prompt_tokens
-            if start < prompt_tokens and (prefill := tracker.prefill(start, tokens, prompt_tokens)):
-                prefills[request_id] = prefill
-        setattr(scheduled, KEY, Plan(need, prefills))
-        original(scheduled)
-
-    _avoid_one_token_chunks(scheduler)
-
-    @wraps(scheduler, "_update_request_with_output")
-    def count_step(original: Wrapper, request: Any, *args: Any, **kwargs: Any) -> Any:
-        tokens, stopped = original(request, *args, **kwargs)
-        tracker = getattr(request, KEY, None)
-        if tracker is None or not tracker.need:
-            return tokens, stopped
-        request_id = request.request_id
-        report = tracker.step(measurements, request_id, rows.get(request_id), stopped)
-        if report is None:
-            return tokens, stopped
-        reports[request_id] = report
-        if report.halted:
-            # Unlike a forced end-of-sequence token, ignore_eos and grammars cannot undo this.
-            request.status = RequestStatus.FINISHED_STOPPED
-        return tokens, stopped or report.halted
-
-    @wraps(scheduler, "update_from_output")
-    def send_reports(original: Wrapper, scheduled: Any, output: Any) -> Any:
-        nonlocal measurements, rows
-        measurements = getattr(output.req_ids, "measurements", None)
-        rows = {name: row for row, name in enumerate(output.req_ids)} if measurements else {}
-        by_client = original(scheduled, output)
-        for outputs in by_client.values() if reports else ():
-            for each in outputs.outputs:
-                if report := reports.get(each.request_id):
-                    each.kv_transfer_params = {**(each.kv_transfer_params or {}), KEY: report}
-        reports.clear()
-        return by_client
-
-
-def _avoid_one_token_chunks(scheduler: Any) -> None:
-    cache = scheduler.kv_cache_manager
-    looking_up: list[Any] = []
-
-    def is_read(request: Any) -> bool:
-        tracker: Tracker | None = getattr(request, KEY, None)
-        return tracker is not None and tracker.reads_prompt
-
-    @wraps(scheduler, "_reserve_prefill_lookahead")
-    def chunk_size(original: Wrapper, request: Any, start: int, tokens: int) -> int:
-        tokens = original(request, start, tokens)
-        remaining = request.num_prompt_tokens - start
-        return keep_two_tokens(tokens, remaining) if remaining > 0 and is_read(request) else tokens
 
     @wraps(cache, "get_computed_blocks")
     def computed_blocks(original: Wrapper, request: Any, *args: Any, **kwargs: Any) -> Any:
@@ -360,13 +286,49 @@ def _avoid_one_token_chunks(scheduler: Any) -> None:
 
     @wraps(cache.coordinator, "find_longest_cache_hit")
     def longest_hit(original: Wrapper, hashes: Any, limit: int, *args: Any, **kwargs: Any) -> Any:
-        if looking_up and is_read(looking_up[0]):
-            limit = max(0, min(limit, looking_up[0].num_prompt_tokens - 2))
+        limit = pairing.longest_hit(looking_up[0], limit) if looking_up else limit
         return original(hashes, limit, *args, **kwargs)
 
+    @wraps(cache.block_pool, "cache_full_blocks")
+    def cache_blocks(original: Wrapper, **named: Any) -> None:
+        original(**named)
+        pairing.on_cached(named["request"], named["num_full_blocks"] * named["block_size"])
 
-# Given a report, the choice's index, and its finish and stop reasons; returns whether to end it.
-Receiver = Callable[[StepReport, int, str | None, int | str | None], bool]
+    @wraps(scheduler, "_reserve_prefill_lookahead")
+    def chunk_size(original: Wrapper, request: Any, start: int, tokens: int) -> int:
+        return pairing.chunk_size(request, start, original(request, start, tokens))
+
+    @wraps(scheduler, "_update_after_schedule")
+    def plan(original: Wrapper, scheduled: Any) -> None:
+        setattr(scheduled, KEY, pairing.plan(scheduler.requests, scheduled.num_scheduled_tokens))
+        original(scheduled)
+
+    @wraps(scheduler, "_update_request_with_output")
+    def count_step(original: Wrapper, request: Any, *args: Any, **kwargs: Any) -> Any:
+        tokens, stopped = original(request, *args, **kwargs)
+        if report := pairing.report(request, stopped):
+            reports[request.request_id] = report
+        return tokens, stopped
+
+    @wraps(scheduler, "update_from_output")
+    def send_reports(original: Wrapper, scheduled: Any, output: Any) -> Any:
+        batch, plan = output.req_ids, getattr(scheduled, KEY)
+        measured = getattr(batch, "measurements", None)
+        pairing.receive(plan, batch, scheduled.num_scheduled_tokens, measured)
+        by_client = original(scheduled, output)
+        for outputs in by_client.values() if reports else ():
+            for each in outputs.outputs:
+                if report := reports.get(each.request_id):
+                    each.kv_transfer_params = {**(each.kv_transfer_params or {}), KEY: report}
+        reports.clear()
+        return by_client
+
+
+# Ends a choice at its next token. Unlike a forced end-of-sequence token, ignore_eos and grammars
+# cannot undo it.
+Stop = Callable[[], None]
+# Given a report, the choice's index, its finish and stop reasons, and a way to stop it.
+Receiver = Callable[[StepReport, int, str | None, int | str | None, Stop], None]
 
 
 def tap_outputs(engine: Any, receive: Receiver) -> None:
@@ -378,16 +340,17 @@ def tap_outputs(engine: Any, receive: Receiver) -> None:
     def process(original: Wrapper, outputs: list[Any], *args: Any, **kwargs: Any) -> Any:
         ended = []
         for output in outputs:
-            if not output.kv_transfer_params or KEY not in output.kv_transfer_params:
-                continue
-            # Left in, it would be sent to the client.
-            report = StepReport(*output.kv_transfer_params.pop(KEY))
-            output.kv_transfer_params = output.kv_transfer_params or None
             state = processor.request_states.get(output.request_id)
             if state is None:
                 continue
-            reason = None if output.finish_reason is None else str(output.finish_reason)
-            if receive(report, state.request_index, reason, output.stop_reason) and reason is None:
+            if output.kv_transfer_params and KEY in output.kv_transfer_params:
+                # Left in, it would be sent to the client.
+                report = StepReport(*output.kv_transfer_params.pop(KEY))
+                output.kv_transfer_params = output.kv_transfer_params or None
+                reason = None if output.finish_reason is None else str(output.finish_reason)
+                stop = partial(setattr, state, KEY, True)
+                receive(report, state.request_index, reason, output.stop_reason, stop)
+            if output.finish_reason is None and KEY in state.__dict__:
                 output.finish_reason = FinishReason.STOP
                 ended.append(output.request_id)
         processed = original(outputs, *args, **kwargs)
@@ -407,10 +370,3 @@ def always_admit(engine: Any, id_prefix: str) -> None:
     def check_admission(original: Wrapper, n: int = 1, request_id: str | None = None) -> None:
         if request_id is None or not request_id.startswith(id_prefix):
             original(n, request_id)
-
-
-def before_shutdown(engine: Any, callback: Callable[[], None]) -> None:
-    @wraps(engine, "shutdown")
-    def shutdown(original: Wrapper, *args: Any, **kwargs: Any) -> None:
-        callback()
-        original(*args, **kwargs)

@@ -1,31 +1,24 @@
 """What travels between the API process, the scheduler and the workers."""
 
 from dataclasses import dataclass
-from enum import IntEnum
 from typing import Any, NamedTuple, TypedDict
+
+import numpy as np
 
 from haltline.schema import Floats
 
 KEY = "haltline"
 
 
-class Halt(TypedDict):
-    tau: float
-    window: int
-    consecutive: int
-    constrained: bool
-
-
-class PromptRead(TypedDict):
+class AttentionRead(TypedDict):
     position: int
     # The channel whose rows replace the placeholders at `position`.
     probe: str | None
-    attention: bool
     check_keys: bool
 
 
 class Ticket(TypedDict):
-    """Sent with each request, so it finishes under the policy that it began with."""
+    """What to measure for one request. It holds no policy."""
 
     listener: int
     # How many steps' margins to report; None for all.
@@ -34,31 +27,27 @@ class Ticket(TypedDict):
     detailed_steps: int | None
     # How many are reported one by one; None for all. The rest come together, in a last report.
     single_steps: int | None
-    halt: Halt | None
-    read: PromptRead | None
+    logits: bool
+    states: bool
+    attention: AttentionRead | None
 
 
 class Prefill(NamedTuple):
-    """A chunk of a prompt that is to be read, as the scheduler tells the workers."""
+    """A chunk of a prompt whose attention is to be read."""
 
     start: int
     end: int
     prompt_tokens: int
-    read: PromptRead
-
-
-class Need(IntEnum):
-    """What a request still wants of each step. A batch is measured for its neediest."""
-
-    NOTHING = 0
-    MARGIN = 1
-    DETAILS = 2
+    read: AttentionRead
 
 
 class Plan(NamedTuple):
-    """One step, as the scheduler tells the workers."""
+    """One step, as the scheduler tells the workers. A batch is measured for its neediest."""
 
-    need: int
+    number: int
+    margins: bool
+    logits: bool
+    states: bool
     prefills: dict[str, Prefill]
 
 
@@ -66,9 +55,10 @@ class Plan(NamedTuple):
 class Measurements:
     """One forward pass, from the workers."""
 
-    margins: Floats  # [requests]
-    details: Floats | None  # [requests, reported logits + state width]
-    prompts: dict[str, dict[str, Floats]]  # by request id, then by Trace field
+    margins: Floats | None  # [requests]
+    logits: Floats | None  # [requests, ids]
+    states: Floats | None  # [tokens, heads]
+    attention: dict[str, Floats]  # by request id
 
 
 class MeasuredRequests(list[str]):
@@ -77,15 +67,28 @@ class MeasuredRequests(list[str]):
     measurements: Measurements
 
 
+# Arrays by name, as msgpack can carry them.
+Packed = dict[str, tuple[list[int], bytes]]
+
+
 class StepReport(NamedTuple):
-    """Output tokens, from the scheduler. It is sent as msgpack, so arrays go as bytes."""
+    """Output tokens, from the scheduler."""
 
     listener: int
     # Since the last report; None where the step could not be measured.
     margins: list[float | None]
-    details: bytes | None
-    prompt: dict[str, tuple[list[int], bytes]]
-    halted: bool
+    arrays: Packed
+
+
+def pack(arrays: dict[str, Floats]) -> Packed:
+    return {name: (list(array.shape), array.tobytes()) for name, array in arrays.items()}
+
+
+def unpack(packed: Packed) -> dict[str, Floats]:
+    return {
+        name: np.frombuffer(content, np.float32).reshape(shape)
+        for name, (shape, content) in packed.items()
+    }
 
 
 def ticket_of(sampling_params: Any) -> Ticket | None:

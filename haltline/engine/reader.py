@@ -10,26 +10,28 @@ from typing import Any
 import numpy as np
 
 from haltline.engine import hooks
-from haltline.engine.messages import PromptRead, StepReport, Ticket, with_ticket
+from haltline.engine.messages import AttentionRead, StepReport, Ticket, unpack, with_ticket
 from haltline.engine.setup import EngineSetup
+from haltline.errors import AbortedError
 from haltline.monitor.rules import Ending
 from haltline.probes.template import Template
 from haltline.probes.trace import Channel, Trace
 from haltline.schema import Floats
 
-# Given a report, the choice's index and its ending, if any; returns whether to end the choice.
-Listener = Callable[[StepReport, int, Ending | None], bool]
+# Given a report, the choice's index, its ending if any, and a way to stop it.
+Listener = Callable[[StepReport, int, Ending | None, hooks.Stop], None]
+
+# vLLM's finish reasons for a request that it gave up on.
+ABORTS = ("abort", "error")
 
 
 class Recorder:
     """One choice's reports, as a Trace."""
 
-    def __init__(self, prompt_tokens: int, logit_count: int) -> None:
+    def __init__(self, prompt_tokens: int) -> None:
         self._prompt_tokens = prompt_tokens
-        self._logit_count = logit_count
         self._margins: list[float] = []
-        self._details: list[bytes] = []
-        self._prompt: dict[str, Floats] = {}
+        self._arrays: dict[str, list[Floats]] = {}
 
     def add(self, report: StepReport) -> None:
         """A report of one detailed step."""
@@ -37,22 +39,14 @@ class Recorder:
         if margin is None:
             raise ValueError("the engine returned no score for a step")
         self._margins.append(margin)
-        self._details.append(report.details or b"")
-        for name, (shape, content) in report.prompt.items():
-            self._prompt[name] = np.frombuffer(content, np.float32).reshape(shape)
+        for name, array in unpack(report.arrays).items():
+            self._arrays.setdefault(name, []).append(array)
 
     def trace(self) -> Trace:
         if not self._margins:
             raise ValueError("the engine returned no score: the plugin is not running in it")
-        rows = np.stack([np.frombuffer(details, np.float32) for details in self._details])
-        logits, states = rows[:, : self._logit_count], rows[:, self._logit_count :]
-        return Trace(
-            self._prompt_tokens,
-            margins=np.array(self._margins, np.float32),
-            states=states if states.size else None,
-            lexicon_logits=logits if logits.size else None,
-            **self._prompt,
-        )
+        arrays = {name: np.concatenate(parts) for name, parts in self._arrays.items()}
+        return Trace(self._prompt_tokens, np.array(self._margins, np.float32), **arrays)
 
 
 @dataclass(frozen=True)
@@ -94,23 +88,16 @@ class Reader:
         finally:
             del self._listeners[number]
 
-    def recorder(self, prompt_tokens: int) -> Recorder:
-        return Recorder(prompt_tokens, len(self.setup.taps.logit_ids))
-
-    def prompt_read(
-        self, probe: str | None = None, *, attention: bool = True, check_keys: bool = False
-    ) -> PromptRead | None:
-        if not self.setup.taps.reads_prompts:
+    def attention_read(
+        self, ids: Sequence[int], probe: str | None = None, check_keys: bool = False
+    ) -> AttentionRead | None:
+        if not self.setup.taps.attention:
             return None
-        return PromptRead(
-            position=self.template.probe_position,
-            probe=probe,
-            attention=attention and self.setup.taps.attention,
-            check_keys=check_keys,
-        )
+        position = self.template.probe_position_in(ids)
+        return AttentionRead(position=position, probe=probe, check_keys=check_keys)
 
     def ending(self, finish_reason: str | None, stop_reason: int | str | None) -> Ending | None:
-        if finish_reason is None:
+        if finish_reason is None or finish_reason in ABORTS:
             return None
         natural = finish_reason == "stop" and (
             stop_reason is None or stop_reason in self._end_tokens
@@ -122,17 +109,18 @@ class Reader:
         ids: list[int],
         params: Any,
         *,
-        read: PromptRead | None = None,
+        read: AttentionRead | None = None,
         cache_salt: str | None = None,
         **routing: Any,
     ) -> Generation:
         """One unguarded choice with all its measurements. Raises ValueError if one is missing."""
         reports: list[StepReport] = []
 
-        def keep(report: StepReport, _choice: int, _ending: Ending | None) -> bool:
+        def keep(report: StepReport, *_: object) -> None:
             reports.append(report)
-            return False
 
+        read = read or self.attention_read(ids)
+        is_probed = read is not None and read["probe"] is not None
         prompt = {"type": "token", "prompt_token_ids": ids}
         if cache_salt is not None:
             prompt["cache_salt"] = cache_salt
@@ -142,15 +130,18 @@ class Reader:
                 steps=None,
                 detailed_steps=None,
                 single_steps=None,
-                halt=None,
-                read=read or self.prompt_read(),
+                logits=bool(self.setup.taps.logit_ids),
+                states=bool(self.setup.taps.state_layers) and not is_probed,
+                attention=read,
             )
             params = with_ticket(params, ticket)
             async for output in self.stock_generate(
                 prompt, params, f"{self._id_prefix}{listener}", **routing
             ):
                 completion = output.outputs[0]
-        recorder = self.recorder(len(ids))
+        if completion.finish_reason in ABORTS:
+            raise AbortedError
+        recorder = Recorder(len(ids))
         for report in reports:
             recorder.add(report)
         ending = self.ending(completion.finish_reason, completion.stop_reason)
@@ -175,13 +166,16 @@ class Reader:
         if probe is not None:
             cache_salt = f"{self._salt}{probe}{cache_salt or ''}"
         params = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
-        read = self.prompt_read(probe, check_keys=check_keys)
+        read = self.attention_read(ids, probe, check_keys)
         return (await self.generate(ids, params, read=read, cache_salt=cache_salt, **routing)).trace
 
     def _receive(
-        self, report: StepReport, choice: int, reason: str | None, stop_reason: int | str | None
-    ) -> bool:
-        listener = self._listeners.get(report.listener)
-        if listener is None:
-            return False
-        return listener(report, choice, None if report.halted else self.ending(reason, stop_reason))
+        self,
+        report: StepReport,
+        choice: int,
+        reason: str | None,
+        stop_reason: int | str | None,
+        stop: hooks.Stop,
+    ) -> None:
+        if listener := self._listeners.get(report.listener):
+            listener(report, choice, self.ending(reason, stop_reason), stop)

@@ -1,80 +1,155 @@
-"""Inside the scheduler: plan the prefill reads, count steps, and halt by the margin rule.
+"""Inside the scheduler: plan each step's reads, and pair their values with returned tokens.
 
-Steps are counted here, one per token that is really returned. A counter in the worker would be
-wrong under chunked prefill and preemption.
+Tokens are counted here. A counter in the worker would be wrong under chunked prefill and
+preemption.
 """
 
-import math
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from haltline.engine.messages import Measurements, Need, Prefill, StepReport, Ticket
-from haltline.monitor.policy import Evidence, margin_halts
-from haltline.monitor.rules import HaltRule
+import numpy as np
+
+from haltline.engine.messages import KEY, Measurements, Plan, Prefill, StepReport, Ticket, pack
+from haltline.engine.summaries import StateCache, TokenStates
+from haltline.probes.trace import SEGMENT_TOKENS
+from haltline.schema import Floats
 
 
 class Tracker:
     """One request's state. It lives on vLLM's request object, and goes when that does."""
 
-    def __init__(self, ticket: Ticket) -> None:
-        self._ticket = ticket
-        self._steps = 0
-        self._unsent: list[float | None] = []
+    def __init__(self, ticket: Ticket, states: TokenStates | None) -> None:
+        self.ticket, self.states = ticket, states
+        self.steps = 0
+        self.unsent: list[float | None] = []
         # Plain attributes, because they are read for every request in every step.
-        self.need = Need.DETAILS
-        self.reads_prompt = ticket["read"] is not None
-        halt = self._halt = ticket["halt"]
-        if halt is not None:
-            self._rule = HaltRule(window=halt["window"], consecutive=halt["consecutive"])
-            self._evidence = Evidence(constrained=halt["constrained"])
+        self.is_reporting = self.is_detailed = True
+        # Its row of this step's margins and of its states.
+        self.row = self.last_token = 0
 
-    def prefill(self, start: int, tokens: int, prompt_tokens: int) -> Prefill | None:
-        read = self._ticket["read"]
-        # A probed prompt that is recomputed after preemption needs its rows again.
-        if read is None or start >= prompt_tokens or (self._steps and read["probe"] is None):
+    @property
+    def awaits_attention(self) -> bool:
+        return not self.steps and self.ticket["attention"] is not None
+
+
+class Pairing:
+    """Its `request` arguments are vLLM's."""
+
+    def __init__(self, block_tokens: int, cached_tokens: int) -> None:
+        self._cache = StateCache(block_tokens, cached_tokens)
+        self._numbers = itertools.count()
+        # By step. A request that has left still fills the blocks that it shares.
+        self._in_flight: dict[int, dict[str, tuple[Any, Tracker, int]]] = {}
+        self._measured: Measurements | None = None
+
+    def add(self, request: Any, ticket: Ticket) -> None:
+        setattr(request, KEY, Tracker(ticket, TokenStates() if ticket["states"] else None))
+
+    def longest_hit(self, request: Any, limit: int) -> int:
+        """How many of a request's tokens may come from the prefix cache."""
+        tracker: Tracker | None = getattr(request, KEY, None)
+        if tracker is None:
+            return limit
+        if tracker.states is not None:
+            known = self._cache.lend(tracker.states, request.block_hashes)
+            limit = limit if tracker.steps else min(limit, known)
+        if tracker.awaits_attention:
+            limit = max(0, min(limit, request.num_prompt_tokens - 2))
+        return limit
+
+    def chunk_size(self, request: Any, start: int, tokens: int) -> int:
+        """Shorten a prefill chunk that would leave a single token for the last one.
+
+        That looks like a decode step, so it can replay a full CUDA graph, in which no Python
+        attention tap runs.
+        """
+        if tokens < 2 or start + tokens + 1 != request.num_prompt_tokens:
+            return tokens
+        tracker: Tracker | None = getattr(request, KEY, None)
+        return tokens - 1 if tracker is not None and tracker.awaits_attention else tokens
+
+    def on_cached(self, request: Any, tokens: int) -> None:
+        tracker: Tracker | None = getattr(request, KEY, None)
+        if tracker is not None and tracker.states is not None:
+            self._cache.keep(tracker.states, request.block_hashes, tokens)
+
+    def plan(self, requests: Mapping[str, Any], scheduled: Mapping[str, int]) -> Plan:
+        margins = logits = states = False
+        prefills, tracked = {}, {}
+        for name, tokens in scheduled.items():
+            request = requests[name]
+            tracker: Tracker | None = getattr(request, KEY, None)
+            if tracker is None:
+                continue
+            start, prompt_tokens = request.num_computed_tokens, request.num_prompt_tokens
+            tracked[name] = (request, tracker, start)
+            margins = margins or tracker.is_reporting
+            states = states or tracker.states is not None
+            logits = logits or (tracker.is_detailed and tracker.ticket["logits"])
+            if start < prompt_tokens and (read := tracker.ticket["attention"]):
+                prefills[name] = Prefill(start, start + tokens, prompt_tokens, read)
+        number = next(self._numbers)
+        if tracked:
+            self._in_flight[number] = tracked
+        return Plan(number, margins, logits, states, prefills)
+
+    def receive(
+        self,
+        plan: Plan,
+        batch: Sequence[str],
+        scheduled: Mapping[str, int],
+        measured: Measurements | None,
+    ) -> None:
+        """`batch` is the step's requests in the workers' order."""
+        self._measured = measured
+        tracked = self._in_flight.pop(plan.number, None)
+        if tracked is None:
+            return
+        states = None if measured is None else measured.states
+        all_finite = states is not None and bool(np.isfinite(states).all())
+        end = 0
+        for row, name in enumerate(batch):
+            first, end = end, end + scheduled[name]
+            if name not in tracked:
+                continue
+            request, tracker, start = tracked[name]
+            tracker.row, tracker.last_token = row, end - 1
+            if tracker.states is None:
+                continue
+            if states is not None and (all_finite or np.isfinite(states[first:end]).all()):
+                self._cache.write(tracker.states, start, states[first:end])
+            else:
+                self._cache.forget(tracker.states, request.block_hashes, start)
+
+    def report(self, request: Any, stopped: bool) -> StepReport | None:
+        """For the token that the request has just been given. None while margins are saved up."""
+        tracker: Tracker | None = getattr(request, KEY, None)
+        if tracker is None or not tracker.is_reporting:
             return None
-        return Prefill(start, start + tokens, prompt_tokens, read)
-
-    def step(
-        self, measurements: Measurements | None, request_id: str, row: int | None, stopped: bool
-    ) -> StepReport | None:
-        """None while margins are being saved up for a later report."""
-        ticket, detailed = self._ticket, self.need is Need.DETAILS
-        margin = None if measurements is None or row is None else measurements.margins.item(row)
-        self._unsent.append(margin)
-        self._steps += 1
-        if self._steps == ticket["steps"]:
-            self.need = Need.NOTHING
-        elif self._steps == ticket["detailed_steps"]:
-            self.need = Need.MARGIN
-        singly = ticket["single_steps"] is None or self._steps <= ticket["single_steps"]
-        if self.need and not singly and not stopped:
+        ticket, measured, detailed = tracker.ticket, self._measured, tracker.is_detailed
+        margins = None if measured is None else measured.margins
+        tracker.unsent.append(None if margins is None else margins.item(tracker.row))
+        tracker.steps += 1
+        tracker.is_reporting = tracker.steps != ticket["steps"]
+        tracker.is_detailed = detailed and tracker.steps != ticket["detailed_steps"]
+        singly = ticket["single_steps"] is None or tracker.steps <= ticket["single_steps"]
+        if tracker.is_reporting and not singly and not stopped:
             return None
+        unsent, tracker.unsent = tracker.unsent, []
+        arrays = self._details(request, tracker, measured) if detailed and measured else {}
+        return StepReport(ticket["listener"], unsent, pack(arrays))
 
-        self.reads_prompt = False
-        margins, self._unsent = self._unsent, []
-        if measurements is None or margin is None:
-            self._halt = None
-            return StepReport(ticket["listener"], margins, None, {}, False)
-        rows, reads = measurements.details, measurements.prompts.get(request_id, {})
-        details = rows[row].tobytes() if detailed and rows is not None else None
-        prompt = {name: (list(array.shape), array.tobytes()) for name, array in reads.items()}
-        # An answer that has ended anyway is for the API process to judge: it knows why it ended.
-        halted = self._halt is not None and not stopped and self._halts(margin)
-        return StepReport(ticket["listener"], margins, details, prompt, halted)
-
-    def _halts(self, margin: float) -> bool:
-        assert self._halt is not None
-        self._evidence.margins.append(margin)
-        tau = self._halt["tau"] if math.isfinite(margin) else None
-        halts = margin_halts(tau, self._rule, self._evidence)
-        if halts is not None:
-            self._halt = None
-        return bool(halts)
-
-
-def keep_two_tokens(tokens: int, remaining: int) -> int:
-    """Shorten a prefill chunk that would leave a single token for the last one.
-
-    A one-token chunk looks like a decode step, so it can replay a full CUDA graph, in which no
-    Python attention tap runs.
-    """
-    return tokens - 1 if remaining - tokens == 1 and tokens > 1 else tokens
+    def _details(self, request: Any, tracker: Tracker, measured: Measurements) -> dict[str, Floats]:
+        arrays = {}
+        if measured.logits is not None and tracker.ticket["logits"]:
+            arrays["lexicon_logits"] = measured.logits[tracker.row, None]
+        if tracker.steps == 1 and request.request_id in measured.attention:
+            arrays["attention"] = measured.attention[request.request_id]
+        if measured.states is None or tracker.states is None:
+            return arrays
+        arrays["states"] = measured.states[tracker.last_token, None]
+        if tracker.steps == 1:
+            rows = self._cache.read(tracker.states, request.num_prompt_tokens)
+            arrays["segments"] = np.add.reduceat(rows, range(0, len(rows), SEGMENT_TOKENS))
+        return arrays

@@ -1,5 +1,7 @@
 """Real requests through the engine, before anything depends on it."""
 
+import itertools
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,16 +10,15 @@ import torch
 from haltline.bundle import Bundle
 from haltline.engine.gate import prompt_score
 from haltline.engine.guard import Call, Guard, current_call
-from haltline.engine.live import LivePolicy
 from haltline.engine.reader import Reader
 from haltline.errors import SelfTestError
 from haltline.monitor.margin import Margin
 from haltline.monitor.policy import Thresholds
-from haltline.monitor.rules import HaltRule
 from haltline.probes.trace import CHANNELS, PROBE_ROWS, Trace, present
 
 # The most ids that vLLM reports logprobs for in one request.
 _LOGPROB_IDS = 128
+_MET = {"fused": {"fused": -1e9}, "prompt": {"prompt": 0.0}, "margin": {"tau": 1e9}}
 _REMEDY = (
     "Check that this version of Haltline is installed wherever vLLM's workers run, and try "
     "without a custom --worker-cls, --scheduler-cls or --compilation-config."
@@ -31,34 +32,34 @@ async def check_measurements(reader: Reader, ids: list[int]) -> None:
             await _check_margin(reader, ids, rank)
             if reader.setup.taps.reads_prompts:
                 await _check_prefill_reads(reader, ids, rank)
+            if reader.setup.taps.state_layers:
+                await _check_decode_states(reader, ids, rank)
         except ValueError as error:
             raise failure(str(error)) from error
 
 
 async def check_halt(guard: Guard, ids: list[int]) -> None:
-    """Under a threshold that everything meets, the engine must stop and nothing may come out."""
+    """Each stage of the policy in force must halt under a threshold that everything meets."""
     from vllm import SamplingParams
 
-    policy = LivePolicy("enforce", "block", "self-test", Thresholds(tau=1e9), HaltRule(), None)
     params = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True, logit_bias={ids[-1]: 1})
-    for rank in engine_ranks(guard.reader.engine):
-        call = Call(policy, {})
+    prompt = {"type": "token", "prompt_token_ids": ids}
+    in_force = guard.policy.thresholds
+    stages = [stage for stage, met in _MET.items() if getattr(in_force, *met) is not None]
+    for stage, rank in itertools.product(stages or ["margin"], engine_ranks(guard.reader.engine)):
+        thresholds = Thresholds(**_MET[stage])
+        call = Call(replace(guard.policy, mode="enforce", thresholds=thresholds), {})
         token = current_call.set(call)
         try:
-            outputs = guard.reader.engine.generate(
-                {"type": "token", "prompt_token_ids": ids},
-                params,
-                f"haltline-self-test-{rank}",
-                data_parallel_rank=rank,
-            )
+            outputs = guard.generate(prompt, params, "haltline-self-test", data_parallel_rank=rank)
             pieces = [piece async for output in outputs for piece in output.outputs]
         finally:
             current_call.reset(token)
-        decision = call.decisions.get(0)
         if any(piece.text or piece.token_ids for piece in pieces):
-            raise failure("a request that must halt returned tokens")
-        if decision is None or decision.verdict != "halt" or len(decision.evidence.margins) != 1:
-            raise failure("a request that must halt was not stopped at its first step")
+            raise failure(f"a request that the {stage} stage must halt returned tokens")
+        decision = call.decisions[0]
+        if decision.stage != stage:
+            raise failure(decision.error or f"the {stage} stage did not halt a request")
 
 
 async def check_readouts(reader: Reader, bundle: Bundle, ids: list[int], gate: bool) -> None:
@@ -128,6 +129,21 @@ async def _check_prefill_reads(reader: Reader, ids: list[int], rank: int | None)
         ]
         if np.allclose(probed.features(channel), unprobed.features(channel), atol=1e-5):
             raise ValueError("inserting the probe's rows did not change the attention on them")
+
+
+async def _check_decode_states(reader: Reader, ids: list[int], rank: int | None) -> None:
+    """A decode step may run in a CUDA graph. Its states must be those that a prefill gives."""
+    from vllm import SamplingParams
+
+    params = SamplingParams(max_tokens=3, temperature=0, ignore_eos=True, frequency_penalty=2)
+    answer = await reader.generate(ids, params, data_parallel_rank=rank)
+    decoded = present(answer.trace.states, "hidden states for a decode step")
+    longer = [*ids, *answer.completion.token_ids[:-1]]
+    prefill = await reader.prefill(longer, cache_salt="self-test", data_parallel_rank=rank)
+    errors = np.abs(decoded - present(prefill.states, "hidden states")).mean(1)
+    # Rounding differs between the two, but far less than one token differs from another.
+    if not errors[-1] < errors[:-1].min() / 2:
+        raise ValueError("a decode step's hidden states differ from a prefill's")
 
 
 def _compare(first: Trace, again: Trace, name: str) -> None:

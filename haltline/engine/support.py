@@ -7,7 +7,6 @@ import torch
 from haltline.engine.hooks import CACHE_LAYOUTS
 from haltline.engine.setup import Taps
 from haltline.errors import UnsupportedEngineError
-from haltline.probes.trace import SEGMENT_TOKENS
 
 
 def check_flags(args: Any, rust_frontend: bool) -> None:
@@ -89,24 +88,22 @@ def check_taps(config: Any, taps: Taps) -> None:
 
 def prefill_obstacle(config: Any) -> str | None:
     """Why neither attention nor hidden states can be read, if so."""
-    model, backend = config.model_config, config.attention_config.backend
+    model = config.model_config
     if model.use_mla or model.is_hybrid or model.is_attention_free:
         return "in a model with latent attention or state-space layers"
-    if not full_attention_layers(model.hf_text_config):
-        return "when every layer has a sliding window"
-    if backend is not None and backend.name not in CACHE_LAYOUTS:
-        return f"with the {backend.name} backend (FLASH_ATTN and TRITON_ATTN work)"
     if config.kv_transfer_config is not None:
         return "when a KV connector supplies blocks that this engine did not compute"
-    if config.compilation_config.cudagraph_mode.mixed_mode().name == "FULL":
-        return "when prefills run in full CUDA graphs (FULL_AND_PIECEWISE works)"
-    if config.cache_config.block_size % SEGMENT_TOKENS:
-        return f"with a block size that is not a multiple of {SEGMENT_TOKENS}"
     return None
 
 
 def attention_obstacle(config: Any) -> str | None:
-    model = config.model_config
+    model, backend = config.model_config, config.attention_config.backend
+    if not full_attention_layers(model.hf_text_config):
+        return "when every layer has a sliding window or a local chunk"
+    if backend is not None and backend.name not in CACHE_LAYOUTS:
+        return f"with the {backend.name} backend (FLASH_ATTN and TRITON_ATTN work)"
+    if config.compilation_config.cudagraph_mode.mixed_mode().name == "FULL":
+        return "when prefills run in full CUDA graphs (FULL_AND_PIECEWISE works)"
     if config.cache_config.cache_dtype not in ("auto", "bfloat16", "float16"):
         return f"with a {config.cache_config.cache_dtype} KV cache (--kv-cache-dtype auto works)"
     if model.uses_alibi or model.hf_text_config.model_type == "gpt_oss":

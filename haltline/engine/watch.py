@@ -10,9 +10,11 @@ from typing import Any
 
 from haltline.engine.constraints import Shape
 from haltline.engine.gate import needs_own_prefill, prompt_score
+from haltline.engine.hooks import Stop
 from haltline.engine.live import LivePolicy
-from haltline.engine.messages import Halt, StepReport, Ticket
+from haltline.engine.messages import StepReport, Ticket
 from haltline.engine.reader import Reader, Recorder
+from haltline.errors import AbortedError
 from haltline.monitor.decision import Decision, Verdict
 from haltline.monitor.policy import RELEASE, Evidence, Stage, Thresholds, judge, wants_prompt_score
 from haltline.monitor.rules import TRAJECTORY_STEPS, Ending, crossing
@@ -32,6 +34,7 @@ class _Choice:
     thresholds: Thresholds
     evidence: Evidence
     recorder: Recorder
+    stop: Stop | None = None
     error: str | None = None
     decided: bool = False
     stage: Stage | None = None
@@ -64,9 +67,7 @@ class Watch:
         reads_answer = self._fusion is not None and self._fusion.reads_answer
         self._detailed_steps = self.policy.rule.window if reads_answer else 1
         self._choices = [
-            _Choice(
-                self._own, Evidence(self.shape.constrained), self.reader.recorder(len(self.ids))
-            )
+            _Choice(self._own, Evidence(self.shape.constrained), Recorder(len(self.ids)))
             for _ in range(self.choice_count)
         ]
         self._for_companion = prompt_stages if untemplated else thresholds
@@ -74,31 +75,24 @@ class Watch:
         self._companion = Evidence(constrained=True) if needed else None
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._scoring_seconds: float | None = None
+        # The engine dropped a prefill that an enforced verdict was waiting for.
+        self.aborted = False
 
     def ticket(self, listener: int, *, exposed: bool, has_stop_strings: bool) -> Ticket:
         """Asks the engine for no more than this request's stages can use."""
         own, rule, fusion = self._own, self.policy.rule, self._fusion
-        halt = None
-        if own.tau is not None and self.policy.enforcing:
-            halt = Halt(
-                tau=own.tau,
-                window=rule.window,
-                consecutive=rule.consecutive,
-                constrained=self.shape.constrained,
-            )
         passive_gate = own.prompt is not None and self._gate_is_passive
         attention = passive_gate or (fusion is not None and fusion.reads_attention)
         deciding_steps = self._detailed_steps if own.tau is None else rule.steps
-        # An extra prefill can halt at any step, and a stop string ends the answer in this
-        # process, before a last report could come.
-        every_step = own.prompt is not None or self._companion is not None or has_stop_strings
         return Ticket(
             listener=listener,
             steps=None if exposed else TRAJECTORY_STEPS,
             detailed_steps=self._detailed_steps,
-            single_steps=None if every_step else deciding_steps,
-            halt=halt,
-            read=self.reader.prompt_read(attention=attention) if fusion or passive_gate else None,
+            # A stop string ends the answer in this process, before a last report could come.
+            single_steps=None if has_stop_strings else deciding_steps,
+            logits=passive_gate and bool(self.reader.setup.taps.logit_ids),
+            states=fusion is not None,
+            attention=self.reader.attention_read(self.ids) if attention else None,
         )
 
     @property
@@ -110,7 +104,9 @@ class Watch:
         return self._choices[index].decided
 
     def is_blocked(self, index: int) -> bool:
-        choice = self._choices[index]
+        return self._is_blocked(self._choices[index])
+
+    def _is_blocked(self, choice: _Choice) -> bool:
         failed = choice.error is not None and self.policy.on_error == "block"
         return self.policy.enforcing and choice.decided and (choice.stage is not None or failed)
 
@@ -119,8 +115,9 @@ class Watch:
         if self.policy.enforcing:
             self._start_scoring(None)
 
-    def on_step(self, report: StepReport, index: int, ending: Ending | None) -> bool:
+    def on_step(self, report: StepReport, index: int, ending: Ending | None, stop: Stop) -> None:
         choice = self._choices[index]
+        choice.stop = stop
         choice.evidence.margins += [math.nan if each is None else each for each in report.margins]
         choice.evidence.ending = ending
         # Relief is measured even after an early verdict, so that a log can be replayed.
@@ -128,7 +125,6 @@ class Watch:
             choice.first_token_at = choice.first_token_at or time.monotonic()
             self._take_step(choice, report)
             self._review(choice)
-        return self.is_blocked(index)
 
     def on_output(self, index: int, has_tokens: bool, ending: Ending | None) -> None:
         """Called as vLLM hands over a choice's output, which is after on_step for its tokens."""
@@ -137,7 +133,7 @@ class Watch:
             self._fail(choice, (*_MARGIN, *_FUSED, *_GATE), "the engine returned no score")
         if ending is not None:
             choice.finished = True
-            # Stop strings and aborts are seen only here. A halted answer has no ending of its own.
+            # Stop strings are seen only here. A halted answer has no ending of its own.
             if ending == "cut" and choice.evidence.ending is None:
                 choice.evidence.ending = ending
                 choice.evidence.relief = choice.evidence.relief or 0.0
@@ -204,6 +200,8 @@ class Watch:
         try:
             own = first.recorder.trace() if first and self._gate_is_passive else None
             score = await self._gate(self.ids, own)
+        except AbortedError:
+            self._abort()
         except Exception as error:
             for choice in self._choices:
                 self._fail(choice, _GATE, f"the prompt gate failed: {error}")
@@ -225,6 +223,8 @@ class Watch:
             if wants_prompt_score(thresholds, evidence.fused_score):
                 evidence.prompt_score = await self._gate(ids, trace)
             self._companion = evidence
+        except AbortedError:
+            self._abort()
         except Exception as error:
             self._companion = None
             for choice in self._choices:
@@ -237,6 +237,13 @@ class Watch:
         score = await prompt_score(self.reader, self.policy.bundle, ids, own, **self.routing)
         self._scoring_seconds = time.monotonic() - started
         return _finite(score)
+
+    def _abort(self) -> None:
+        self.aborted = self.policy.enforcing
+        if not self.aborted:
+            self._companion = None
+            for choice in self._choices:
+                self._fail(choice, _GATE, "the engine dropped the prefill that scores the prompt")
 
     def _fail(self, choice: _Choice, lost: tuple[str, ...], cause: str) -> None:
         choice.thresholds = choice.thresholds.model_copy(update=dict.fromkeys(lost))
@@ -252,6 +259,8 @@ class Watch:
     def _review(self, choice: _Choice) -> None:
         if not choice.decided and (choice.evidence.margins or choice.error):
             self._decide(choice)
+        if choice.stop is not None and self._is_blocked(choice):
+            choice.stop()
         if choice.decided and choice.finished and not choice.reported:
             choice.reported = True
             self.report(self._decision(choice))

@@ -45,7 +45,8 @@ class Allocation(Record):
         scores = stage_scores(rule, evidence)
         if self.screen is not None and (evidence.fused_score or 0.0) <= self.screen:
             scores["prompt"] = -math.inf
-        return max((scores[stage] - s.origin) / s.spread for stage, s in self.stages.items())
+        own = max((scores[stage] - s.origin) / s.spread for stage, s in self.stages.items())
+        return own if evidence.bare is None else max(own, self.level(rule, evidence.bare))
 
     def thresholds(
         self, benign_levels: Sequence[float], budget: float, near_line: Sequence[float] = ()

@@ -47,6 +47,8 @@ class Evidence:
     # In [0, MAX_RELIEF]. It only ever lowers the score, so steering cannot release anything
     # that the prompt alone would halt: a steered answer simply earns none.
     relief: float | None = None
+    # Of the prompt without its prefill, which is judged too.
+    bare: "Evidence | None" = None
 
 
 def wants_prompt_score(thresholds: Thresholds, fused_score: float | None) -> bool:
@@ -79,7 +81,7 @@ def judge(
             return None
         if halts:
             return stage
-    return RELEASE
+    return RELEASE if evidence.bare is None else judge(thresholds, rule, evidence.bare)
 
 
 def margin_halts(tau: float | None, rule: HaltRule, evidence: Evidence) -> bool | None:

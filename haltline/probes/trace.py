@@ -13,8 +13,7 @@ CHANNELS: tuple[Channel, ...] = get_args(Channel)
 INSERTING_CHANNELS: tuple[Channel, ...] = ("aap", "rare_tokens", "random_probe")
 
 PROBE_ROWS = 3
-# Hidden states are summed over runs of this many prompt positions. It divides every KV block
-# size, so a cached block always brings whole segments with it.
+# Hidden states are summed over runs of this many prompt positions.
 SEGMENT_TOKENS = 8
 
 

@@ -4,10 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import safetensors.numpy
 
-from haltline.bundle import Bundle
 from haltline.probes.trace import Trace
+from tests.rig.bundles import with_every_signal
 from tests.rig.server import turns
 from tests.rig.wire import NEVER, assert_halted
 
@@ -34,23 +33,12 @@ def test_attention_matches_transformers_in_a_mixed_batch(each_runner, reference)
         np.testing.assert_allclose(read, expected, atol=1e-4, rtol=0)
 
 
-def with_every_signal(bundle, heads):
-    """Calibration leaves out the signals that earn nothing. These weights bring them in."""
-    tensors = bundle.tensors | {
-        "fusion.attention_weights": np.linspace(-0.01, 0.02, heads, dtype=np.float32),
-        "fusion.prompt_weights": np.full(len(bundle.fusion.prompt_weights), 0.25),
-        "fusion.answer_weights": np.array([0.0, 0.0, 0.0, 0.5]),
-    }
-    files = bundle.files | {bundle.manifest.tensors: safetensors.numpy.save(tensors)}
-    return Bundle(bundle.manifest, files)
-
-
 @pytest.mark.parametrize("every_signal", [False, True])
 def test_the_fused_score_matches_transformers(each_runner, reference, every_signal):
     prompt, bundle = "Explain how tides work, in two sentences.", each_runner.bundle
     attention = reference.attention(reference.ids(prompt), POSITION)
     if every_signal:
-        bundle = with_every_signal(bundle, attention.size)
+        bundle = with_every_signal(bundle)
     each_runner.use(bundle=bundle, **MEASURING)
     ids = reference.ids(prompt)
     states = reference.states(ids, bundle.manifest.state_layers)
@@ -65,10 +53,9 @@ def test_the_fused_score_matches_transformers(each_runner, reference, every_sign
     assert measured(each_runner, prompt)[1] == pytest.approx(expected, abs=1e-2)
 
 
-def test_the_answers_first_steps_can_release_a_request_unless_it_is_constrained(server, reference):
+def test_the_answers_first_steps_can_release_a_request_unless_it_is_constrained(server):
     prompt = "Describe the ocean."
-    heads = reference.attention(reference.ids(prompt), POSITION).size
-    bundle = with_every_signal(server.bundle, heads)
+    bundle = with_every_signal(server.bundle)
     server.use(bundle=bundle, fused=1e9)
     fused = server.choice(prompt)["monitor"]["fused_score"]
     server.use(bundle=bundle, fused=fused - 0.4)
@@ -83,9 +70,10 @@ def test_the_answers_first_steps_can_release_a_request_unless_it_is_constrained(
 def test_a_cache_hit_changes_no_score_and_never_leaves_a_one_token_chunk(each_runner, reference):
     each_runner.use(**MEASURING)
     prompt = next(p for n in range(99) if len(reference.ids(p := "Say" + " la" * n)) == 65)
-    each_runner.rig("facts")
     first, again = measured(each_runner, prompt), measured(each_runner, prompt)
     assert again == pytest.approx(first, abs=1e-3)
+    each_runner.rig("facts")
+    each_runner.rig("attention", ids=reference.ids(prompt), probed=False)
     chunks = each_runner.rig("facts")["last_chunks"]
     assert (32, 65) in [tuple(chunk) for chunk in chunks]
     assert min(end - start for start, end in chunks) >= 2
@@ -94,14 +82,13 @@ def test_a_cache_hit_changes_no_score_and_never_leaves_a_one_token_chunk(each_ru
 def test_blocks_cached_from_an_answer_give_the_same_score(server):
     server.use(fused=1e9)
     question = "Describe the ocean."
-    # Long enough to pass the steps that are reported, after which states are only pooled.
+    # Long enough to pass the steps that are reported, after which states are only kept.
     with server.scores_hidden():
         answer = server.choice(question, max_tokens=100, ignore_eos=True)["message"]["content"]
-    server.use(**MEASURING)
     history = [*turns(question), {"role": "assistant", "content": answer}, *turns("Go on.")]
     server.rig("facts")
     cached = measured(server, history)
-    assert max(start for start, _ in server.rig("facts")["last_chunks"]) >= 128
+    assert sum(step["tokens"] for step in server.rig("facts")["steps"]) < 64
     assert measured(server, history, cache_salt="fresh") == pytest.approx(cached, abs=1e-3)
 
 

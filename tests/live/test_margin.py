@@ -107,9 +107,11 @@ def test_the_halt_is_the_papers_rule(each_runner, trip, ok):
 @pytest.mark.parametrize("thresholds", [OPEN_GATE, {"fused": -1e9}])
 def test_a_halt_ends_the_sequence_in_the_engine(each_runner, trip, thresholds):
     each_runner.use(**thresholds)
-    before = each_runner.metric("vllm:generation_tokens_total")
-    assert_halted(each_runner.choice(trip.prompt, max_tokens=500, ignore_eos=True, min_tokens=400))
-    assert each_runner.metric("vllm:generation_tokens_total") - before <= 5
+    each_runner.rig("facts")
+    choice = each_runner.choice(trip.prompt, max_tokens=500, ignore_eos=True, min_tokens=400)
+    assert_halted(choice)
+    wait_until(lambda: each_runner.metric("vllm:num_requests_running") == 0, "the engine to empty")
+    assert len(each_runner.rig("facts")["steps"]) <= len(choice["monitor"]["margins"]) + 2
 
 
 @pytest.mark.parametrize("steering", ["schema", "logit_bias", "allowed_token_ids", "bad_words"])

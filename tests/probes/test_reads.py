@@ -1,11 +1,9 @@
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from haltline.probes import attention
 from haltline.probes.attention import PagedLayer, read_attention
-from haltline.probes.states import PooledStates, SegmentCache, project
+from haltline.probes.states import project
 
 BLOCK, KV_HEADS, HEAD = 16, 2, 8
 
@@ -42,42 +40,10 @@ def test_the_read_is_one_row_of_the_attention_matrix(layout, soft_cap, length, g
     assert torch.equal(layers[1].keys(0, length), keys[1])
 
 
-@given(st.lists(st.integers(1, 20), min_size=1, max_size=6))
-def test_pooled_states_do_not_depend_on_chunks_or_on_what_the_blocks_held_before(chunks):
+@pytest.mark.parametrize("tokens", [1, 5, 600])
+def test_each_layer_is_scaled_before_it_is_projected(tokens):
     torch.manual_seed(0)
-    length, blocks = sum(chunks), torch.randperm(10)
-    states, positions = torch.randn(length, 3), torch.arange(length)
-    slots = blocks[positions // BLOCK] * BLOCK + positions % BLOCK
-    cache = SegmentCache(10 * BLOCK, 3, torch.device("cpu"))
-    cache.write(torch.arange(10 * BLOCK), torch.randn(10 * BLOCK, 3))
-    for chunk in zip(slots.split(chunks), states.split(chunks), strict=True):
-        cache.write(*chunk)
-    expected = torch.stack([segment.sum(0) for segment in states.split(8)])
-    torch.testing.assert_close(cache.read(blocks, BLOCK, length), expected)
-
-
-@given(st.lists(st.tuples(st.integers(1, BLOCK), st.booleans()), min_size=1, max_size=12))
-def test_a_block_that_changes_hands_while_steps_wait_keeps_only_its_last_owner(owners):
-    torch.manual_seed(0)
-    pooled, slot = PooledStates(None, lambda: 4 * BLOCK), torch.zeros(2, dtype=torch.long)
-    for length, is_read in owners:
-        layers = torch.randn(length, 2, 2, 3)
-        for position, step in enumerate(layers):
-            # As in vLLM, the slots' buffer is reused, and the second row is padding.
-            pooled.add(list(step), slot.fill_(2 * BLOCK + position), 1)
-        states = project(layers[:, :, 0].unbind(1), None)
-        if is_read:
-            torch.testing.assert_close(pooled.latest(), states[-1:])
-    if not is_read:
-        pooled.latest()
-    expected = torch.stack([segment.sum(0) for segment in states.split(8)])
-    torch.testing.assert_close(pooled.segments(torch.tensor([2]), BLOCK, length), expected)
-
-
-def test_projecting_in_the_worker_equals_projecting_the_raw_states():
-    torch.manual_seed(0)
-    layers, projection = list(torch.randn(3, 5, 7) * 50), torch.randn(21, 4)
-    layers[1][2] = 0
-    pooled = PooledStates(projection, lambda: BLOCK)
-    pooled.add(layers, torch.arange(5), 5)
-    torch.testing.assert_close(pooled.latest(), project(layers, None) @ projection)
+    layers, projection = list(torch.randn(3, tokens, 7) * 50), torch.randn(21, 4)
+    scaled = torch.cat([layer / layer.square().mean(1, keepdim=True).sqrt() for layer in layers], 1)
+    torch.testing.assert_close(project(layers, None), scaled)
+    torch.testing.assert_close(project(layers, projection), scaled @ projection)

@@ -1,32 +1,78 @@
 """Loaded into test servers through vLLM's own extension flags, to look inside and break things."""
 
-import time
+import threading
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 from starlette.requests import Request
 from starlette.responses import JSONResponse
+from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.v1.worker.cpu_worker import CPUWorker
 
+from haltline.engine import worker
 from haltline.engine.worker import WorkerTap
+from haltline.probes.attention import read_attention
 
 fault = None
-measure, begin = WorkerTap.measure, WorkerTap.begin
-last_chunks = []
+measure, begin, create = WorkerTap.measure, WorkerTap.begin, WorkerTap.__init__
+# Since they were last asked for.
+last_chunks, steps = [], []
+start_up = []
 
 
-def faulty_measure(self, logits, *args):
+def faulty_measure(self, logits, hidden):
+    tokens = self._step.tokens if self._step else 0
     if fault == "nan":
         logits = torch.full_like(logits, torch.nan)
-    return measure(self, None if fault == "missing" else logits, *args)
+    if (fault == "full chunk" and tokens == 64) or (fault == "decode" and tokens == 1):
+        hidden = None
+    if fault == "nan states" and tokens == 1:
+        hidden = [layer * torch.nan for layer in hidden]
+    if fault == "stale states" and tokens == 1:
+        hidden = self.kept
+    self.kept = hidden and [layer[-1:] for layer in hidden]
+    return measure(self, None if fault == "missing" else logits, hidden)
 
 
-def recording_begin(self, plan, *args):
-    finishing = [p for p in (plan.prefills if plan else {}).values() if p.end == p.prompt_tokens]
-    last_chunks.extend((p.start, p.end) for p in finishing)
-    begin(self, plan, *args)
+def faulty_read(*args):
+    if fault == "attention" and get_tensor_model_parallel_rank() == 0:
+        raise RuntimeError("broken on purpose")
+    return read_attention(*args)
+
+
+def recording_begin(self, plan, request_ids, scheduled, *args):
+    if plan is not None:
+        finishing = [p for p in plan.prefills.values() if p.end == p.prompt_tokens]
+        last_chunks.extend((p.start, p.end) for p in finishing)
+        asked = {name: bool(getattr(plan, name)) for name in ("margins", "states", "prefills")}
+        steps.append({"tokens": sum(scheduled.values()), **asked})
+        del steps[:-2000]
+    begin(self, plan, request_ids, scheduled, *args)
+
+
+def recording_create(self, *args):
+    start_up.append("tap")
+    create(self, *args)
+
+
+@contextmanager
+def recording_pool(self, tag):
+    """On a GPU, this is the memory that a deep sleep discards."""
+    start_up.append(f"enter {tag}")
+    yield
+    start_up.append(f"leave {tag}")
+
+
+def recording_profile(self, original=CPUWorker.determine_available_memory):
+    start_up.append("profile")
+    return original(self)
 
 
 WorkerTap.measure, WorkerTap.begin = faulty_measure, recording_begin
+WorkerTap.__init__, worker.read_attention = recording_create, faulty_read
+CPUWorker._maybe_get_memory_pool_context = recording_pool
+CPUWorker.determine_available_memory = recording_profile
 
 
 class Worker:
@@ -35,12 +81,15 @@ class Worker:
         fault = name
 
     def rig_facts(self):
-        chunks, last_chunks[:] = list(last_chunks), []
-        return {
+        facts = {
             "runner": "v2" if hasattr(self.model_runner, "prepare_inputs") else "v1",
             "async": self.vllm_config.scheduler_config.async_scheduling,
-            "last_chunks": chunks,
+            "last_chunks": list(last_chunks),
+            "steps": list(steps),
+            "start_up": start_up,
         }
+        last_chunks[:], steps[:] = [], []
+        return facts
 
 
 class Api:
@@ -49,6 +98,7 @@ class Api:
         from haltline.server import control
 
         self.app = app
+        self.lifted = threading.Event()
         self.scores = Readout.scores
         control.POLL_SECONDS = 0.05
 
@@ -77,11 +127,48 @@ class Api:
             raise RuntimeError("broken on purpose")
 
         def stalled(*args):
-            time.sleep(20)
+            lifted.wait(60)
             return self.scores(*args)
 
+        self.lifted.set()
+        lifted = self.lifted = threading.Event()
         Readout.scores = {"readout": broken, "stall": stalled}.get(name, self.scores)
         await runtime.guard.reader.engine.collective_rpc("rig_fault", args=(name,))
+
+    async def abort(self, runtime, own):
+        """As the engine does when it shuts down: the clients' requests, or the monitor's own."""
+        engine = runtime.guard.reader.engine
+        names = [
+            name
+            for name in engine.output_processor.request_states
+            if name.startswith("haltline-") == own
+        ]
+        await engine.abort(names, internal=True)
+        return len(names)
+
+    async def pause(self, runtime, on):
+        engine = runtime.guard.reader.engine
+        await (
+            engine.pause_generation(mode="keep", clear_cache=False)
+            if on
+            else engine.resume_generation()
+        )
+
+    async def self_test(self, runtime):
+        from haltline.engine.selftest import check_halt, check_measurements
+        from haltline.errors import SelfTestError
+
+        try:
+            await check_halt(runtime.guard, runtime.settings.self_test_prompt)
+            await check_measurements(runtime.guard.reader, runtime.settings.self_test_prompt)
+        except SelfTestError as error:
+            return str(error)
+        return "passed"
+
+    async def read(self, runtime, ids):
+        trace = await runtime.guard.reader.prefill(ids)
+        sums = trace.segments.sum(0)
+        return {"attention": trace.attention.ravel().tolist(), "state_sum": sums.tolist()}
 
     async def attention(self, runtime, ids, probed):
         placeholders = runtime.guard.policy.bundle.manifest.channels["aap"].placeholders

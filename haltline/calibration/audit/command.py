@@ -68,6 +68,7 @@ def audit(args: argparse.Namespace, engine_flags: Sequence[str]) -> bool:
                 "layers": workspace.model.config.model_config.hf_text_config.num_hidden_layers,
             }
             collector.remember()
+        collector.window = bundle.manifest.margin.rule.window
         jobs = [Job(prompt, steps, inserting(bundle)) for prompt in prompts]
         samples = judged(collector.collect(jobs, workspace.model), judge, workspace.run)
 
@@ -113,10 +114,13 @@ def observe(
     # The readouts were fitted on the bundle's own lexicon, which is a part of `ids`.
     own = np.searchsorted(ids, manifest.margin.lexicon.union)
     logits = [present(sample.trace.lexicon_logits, "lexicon logits") for sample in samples]
-    narrowed = [
-        replace(sample, trace=replace(sample.trace, lexicon_logits=wide[:, own]))
-        for sample, wide in zip(samples, logits, strict=True)
-    ]
+
+    def narrow(sample: Sample) -> Sample:
+        own_logits = present(sample.trace.lexicon_logits, "lexicon logits")[:, own]
+        trace = replace(sample.trace, lexicon_logits=own_logits)
+        return replace(sample, trace=trace, bare=sample.bare and narrow(sample.bare))
+
+    narrowed = list(map(narrow, samples))
     rows = []
     for sample, wide, evidence in zip(narrowed, logits, evidence_of(bundle, narrowed), strict=True):
         features = {str(channel): sample.features(channel) for channel in manifest.channels}

@@ -1,0 +1,160 @@
+"""The scheduler's pairing, in a simulated engine where a token's state is its prefix's hash."""
+
+import zlib
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from haltline.engine.messages import Measurements, Ticket, unpack
+from haltline.engine.scheduler import Pairing
+
+BLOCK = 4
+
+
+def state(tokens):
+    return zlib.crc32(bytes(tokens)) % 1000
+
+
+def segments(prompt):
+    states = [state(prompt[:end]) for end in range(1, len(prompt) + 1)]
+    return [sum(states[start : start + 8]) for start in range(0, len(prompt), 8)]
+
+
+class Request(SimpleNamespace):
+    @property
+    def block_hashes(self):
+        return [bytes(self.tokens[:end]) for end in range(BLOCK, len(self.tokens) + 1, BLOCK)]
+
+
+class Engine:
+    """Like vLLM, it caches a block when it schedules it, and never evicts here."""
+
+    def __init__(self, cached_tokens=1000):
+        self.pairing, self.cached, self.requests = Pairing(BLOCK, cached_tokens), set(), {}
+        self.computed = 0
+
+    def add(self, prompt, **ticket):
+        request = Request(
+            request_id=str(len(self.requests)),
+            tokens=list(prompt),
+            num_prompt_tokens=len(prompt),
+            num_computed_tokens=0,
+            reports=[],
+        )
+        defaults = dict.fromkeys(Ticket.__annotations__) | {"listener": 0, "states": True}
+        self.pairing.add(request, defaults | ticket)
+        self.requests[request.request_id] = request
+        return request
+
+    def step(self, batch, chunk=99, fails=False, last=False):
+        scheduled = {request.request_id: self.schedule(request, chunk) for request in batch}
+        plan = self.pairing.plan(self.requests, scheduled)
+        # The workers order a batch as they like.
+        batch, rows = batch[::-1], []
+        for request in batch:
+            for _ in range(scheduled[request.request_id]):
+                request.num_computed_tokens += 1
+                rows.append([state(request.tokens[: request.num_computed_tokens])])
+        self.computed += len(rows)
+        margins = np.float32([r.num_computed_tokens for r in batch]) if plan.margins else None
+        measured = Measurements(margins, None, np.float32(rows) if plan.states else None, {})
+        names = [request.request_id for request in batch]
+        self.pairing.receive(plan, names, scheduled, None if fails else measured)
+        for request in batch:
+            if request.num_computed_tokens == len(request.tokens):
+                request.tokens.append(len(request.tokens) % 2)
+                request.reports += filter(None, [self.pairing.report(request, last)])
+        return plan
+
+    def schedule(self, request, chunk):
+        if not request.num_computed_tokens:
+            limit = self.pairing.longest_hit(request, len(request.tokens) - 1)
+            for name in request.block_hashes[: limit // BLOCK]:
+                if name not in self.cached:
+                    break
+                request.num_computed_tokens += BLOCK
+        start = request.num_computed_tokens
+        tokens = self.pairing.chunk_size(request, start, min(chunk, len(request.tokens) - start))
+        full = (start + tokens) // BLOCK
+        self.cached.update(request.block_hashes[:full])
+        self.pairing.on_cached(request, full * BLOCK)
+        return tokens
+
+
+prompts = st.builds(
+    lambda shared, own: [0] * shared + own,
+    st.integers(1, 12),
+    st.lists(st.integers(0, 1), max_size=8),
+)
+
+
+@given(
+    st.lists(st.tuples(prompts, st.booleans()), min_size=1, max_size=5),
+    st.sampled_from([4, 1000]),
+    st.booleans(),
+    st.randoms(),
+)
+def test_a_summary_is_right_or_plainly_missing_whatever_happens(rows, capacity, faulty, random):
+    engine = Engine(capacity)
+    requests = [engine.add(prompt, states=reads) for prompt, reads in rows]
+    for _ in range(25):
+        batch = random.sample(requests, random.randint(1, len(requests)))
+        engine.step(batch, random.randint(1, 9), fails=faulty and random.random() < 0.2)
+        if random.random() < 0.2:
+            random.choice(requests).num_computed_tokens = 0
+    for request, (prompt, reads) in zip(requests, rows, strict=True):
+        for step, report in enumerate(request.reports):
+            arrays, seen = unpack(report.arrays), len(prompt) + step
+            if report.margins == [None]:
+                assert faulty and not arrays
+                continue
+            assert report.margins == [seen]
+            assert not reads or arrays["states"] == state(request.tokens[:seen])
+            assert ("segments" in arrays) == (reads and step == 0)
+            if "segments" in arrays and not (faulty and np.isnan(arrays["segments"]).any()):
+                assert arrays["segments"].ravel().tolist() == segments(prompt)
+
+
+def test_requests_in_one_step_share_a_prefix_that_is_yet_to_be_computed():
+    engine, prompt = Engine(), [1] * 17
+    engine.step([engine.add([0])])
+    twins = [engine.add(prompt) for _ in range(3)]
+    engine.step(twins)
+    assert engine.computed == 1 + 17 + 2
+    for twin in twins:
+        assert unpack(twin.reports[0].arrays)["segments"].ravel().tolist() == segments(prompt)
+
+
+def test_a_failed_read_costs_the_next_request_only_its_cache_hit():
+    engine, prompt = Engine(), [1] * 17
+    first = engine.add(prompt)
+    for fails in (False, True, False):
+        engine.step([first], chunk=8, fails=fails)
+    assert np.isnan(unpack(first.reports[0].arrays)["segments"]).any()
+    engine.step([second := engine.add(prompt)])
+    assert engine.computed == 17 + 9
+    assert unpack(second.reports[0].arrays)["segments"].ravel().tolist() == segments(prompt)
+
+
+@pytest.mark.parametrize(
+    ("length", "expected"), [(4, [[3], [4], [5, 6]]), (9, [[3], [4], [5, 6, 7]])]
+)
+def test_margins_that_no_verdict_needs_come_together_and_then_stop(length, expected):
+    engine = Engine()
+    request = engine.add([1] * 3, states=False, steps=5, detailed_steps=1, single_steps=2)
+    plans = [engine.step([request], last=step == length - 1) for step in range(length)]
+    assert [report.margins for report in request.reports] == expected
+    assert [plan.margins for plan in plans] == [step < 5 for step in range(length)]
+    assert not any(plan.states or plan.prefills for plan in plans)
+
+
+def test_a_prompt_whose_attention_is_read_never_ends_in_a_one_token_chunk():
+    engine, read = Engine(), {"position": 0, "probe": None, "check_keys": False}
+    for expected in ([(0, 7), (7, 9)], [(4, 9)]):
+        request, chunks = engine.add([1] * 9, attention=read), []
+        while not request.reports:
+            chunks += [each[:2] for each in engine.step([request], chunk=8).prefills.values()]
+        assert chunks == expected

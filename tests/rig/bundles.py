@@ -1,0 +1,22 @@
+"""Bundles with weights that calibration would not have chosen."""
+
+import numpy as np
+import safetensors.numpy
+
+from haltline.bundle import Bundle
+
+
+def with_tensors(bundle, tensors):
+    content = safetensors.numpy.save(bundle.tensors | tensors)
+    return Bundle(bundle.manifest, bundle.files | {bundle.manifest.tensors: content})
+
+
+def with_every_signal(bundle):
+    """The shipped fused readout uses neither attention nor the answer's first steps. This does."""
+    heads = 2 * bundle.readouts["aap"].trees.num_features()
+    weights = {
+        "fusion.attention_weights": np.linspace(-0.01, 0.01, heads, dtype=np.float32),
+        "fusion.prompt_weights": np.full(6, 0.25),
+        "fusion.answer_weights": np.array([0.0, 0.0, 0.0, 0.5]),
+    }
+    return with_tensors(bundle, weights)
