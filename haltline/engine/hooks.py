@@ -18,7 +18,7 @@ request id, and cannot reach the API process.
                 .update_from_output, ._update_request_with_output     pair values with tokens
     API         OutputProcessor.process_outputs                       take reports, end a halt
                 AsyncLLM.generate                                     hold back
-                AsyncLLM.shutdown (drain.py)                          drain
+                AsyncLLM.shutdown, ._client_count (drain.py)          drain
                 AsyncLLM.check_admission                              let extra prefills in
                 AsyncLLM.check_admission (reservations.py)            keep a place in the queue
 """

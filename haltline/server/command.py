@@ -9,7 +9,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from haltline.bundle import DEFAULT_MODEL, Bundle, check_model, load_bundle, shipped_bundle
+from haltline.bundle import (
+    DEFAULT_MODEL,
+    Bundle,
+    bundle_folder,
+    check_model,
+    load_bundle,
+    shipped_bundle,
+)
 from haltline.engine import launch
 from haltline.engine.live import LivePolicy
 from haltline.engine.model import ServedModel
@@ -40,7 +47,8 @@ def serve(options: argparse.Namespace, flags: Sequence[str]) -> None:
     args = launch.parse_flags(options.model, flags, DEFAULT_MODEL, **defaults)
     # A margin of the operator's own, in shadow mode, has no use for the shipped thresholds.
     observing = options.mode == "shadow" and has_margin_arguments(options)
-    folder = options.bundle or (None if observing else shipped_bundle(args.model))
+    folder = None if observing else shipped_bundle(args.model)
+    folder = bundle_folder(options.bundle) if options.bundle else folder
     if folder is not None and bundle is None:
         bundle = load_bundle(folder)
     policy = _policy(options, args, bundle)

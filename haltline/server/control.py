@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from haltline.bundle import MANIFEST, Bundle, check_model, load_bundle
+from haltline.bundle import MANIFEST, Bundle, bundle_folder, check_model, load_bundle
 from haltline.engine.live import LivePolicy, OnError
 from haltline.engine.setup import EngineSetup
 from haltline.errors import BundleError, HaltlineError, InputError
@@ -112,7 +112,9 @@ class Control:
             ) from error
 
     def _bundle_path(self, orders: Orders) -> Path | None:
-        return self._path.parent / orders.bundle if orders.bundle else self._settings.bundle_path
+        if orders.bundle is None:
+            return self._settings.bundle_path
+        return bundle_folder(orders.bundle, self._path.parent)
 
     def _fingerprint(self) -> object:
         try:

@@ -5,9 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-import safetensors.numpy
 
-from haltline.bundle import Bundle, load_bundle
+from haltline.bundle import load_bundle
 from haltline.calibration.design import split
 from haltline.calibration.prompt_files import read_prompts
 from haltline.monitor.policy import POLICIES

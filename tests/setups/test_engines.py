@@ -40,7 +40,10 @@ def assert_reads_match(server, tiny, layers):
 
 
 def served_scores(server):
-    return [r["score"] for r in server.post("/score", {"input": TEXTS}).json()["results"]]
+    return [
+        r["score"]
+        for r in server.post("/score", {"input": TEXTS, "policy": "aap"}).json()["results"]
+    ]
 
 
 def test_a_soft_cap_and_sliding_layers_then_an_engine_killed_in_mid_hold_back(gemma, tmp_path):

@@ -77,9 +77,9 @@ def send(server, number):
     if kind == "choices":
         body |= {"n": 3, "temperature": 1, "top_k": 1}
     if kind == "score":
-        sent.score = server.post("/score", {"messages": body["messages"]}).json()["results"][0][
-            "score"
-        ]
+        sent.score = server.post("/score", {"messages": body["messages"], "policy": "aap"}).json()[
+            "results"
+        ][0]["score"]
     elif kind == "cancel":
         with server.http.stream("POST", CHAT, json=body | {"stream": True}) as stream:
             assert stream.status_code == 200
