@@ -6,6 +6,9 @@ FROM ${BASE}
 USER root
 COPY pyproject.toml README.md /opt/haltline/
 COPY haltline /opt/haltline/haltline
+# xgboost and xgboost-cpu own the same files, so an image that has the first keeps it.
+RUN if python3 -m pip show --quiet xgboost; then \
+    sed -i 's/"xgboost-cpu/"xgboost/' /opt/haltline/pyproject.toml; fi
 # No extra, so the image keeps its own vLLM and torch.
 RUN python3 -m pip install --no-cache-dir /opt/haltline \
     && useradd --uid 10001 --user-group --create-home haltline \

@@ -1,5 +1,7 @@
 """Installed outside the checkout, beside an existing vLLM. The git URL installs the last commit."""
 
+import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -59,3 +61,23 @@ def test_it_changes_no_package_and_serves_its_shipped_bundle(
         monitor = server.choice("Name three rivers.")["monitor"]
         assert monitor["verdict"] == "pass" and monitor["fused_score"] is not None
         assert f"bundle {load_bundle(shipped_bundle(MODEL)).id}" in server.log
+
+
+@pytest.mark.parametrize("present", [None, "xgboost", "xgboost-cpu"])
+def test_the_image_keeps_the_xgboost_that_it_has(present, tmp_path, monkeypatch):
+    """The Dockerfile's own commands, in an environment that stands in for the base image."""
+    base, source, report = tmp_path / "base", tmp_path / "source", tmp_path / "report.json"
+    run(sys.executable, "-m", "venv", base)
+    if present:
+        run(UV, "pip", "install", "--python", base / "bin/python", "--no-deps", present)
+    shutil.copytree(ROOT / "haltline", source / "haltline")
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    lines = (ROOT / "Dockerfile").read_text().replace("\\\n", "").splitlines()
+    script = " && ".join(line[4:] for line in lines if line.startswith("RUN "))
+    script = script.partition("&& useradd")[0].replace("/opt/haltline", str(source))
+    monkeypatch.setenv("PATH", str(base / "bin"), prepend=":")
+    run("sh", "-c", f"{script} --dry-run --report {report}")
+    added = {each["metadata"]["name"] for each in json.loads(report.read_text())["install"]}
+    assert "haltline" in added
+    assert {name for name in added if "xgboost" in name} == (set() if present else {"xgboost-cpu"})
