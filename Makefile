@@ -5,6 +5,7 @@ DEVICE ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
 BIN := .venv/bin
 READY := .venv/.ready-$(DEVICE)
 NEWEST := .venv/newest-vllm
+PROXY := .venv/litellm-proxy
 ENGINE_TESTS := $(addprefix tests/live/test_,margin.py gate.py wire.py operation.py)
 # uv installs the pins far faster than pip. Bytecode takes half the time off every server start.
 INSTALL := $(BIN)/uv pip install --quiet --no-deps --compile-bytecode
@@ -23,7 +24,7 @@ install: $(READY)
 test: .venv/.dev
 	$(BIN)/pytest -m "not own_server" $(ARGS)
 
-test-all: .venv/.dev
+test-all: .venv/.dev $(PROXY)/.ready
 	$(BIN)/pytest $(ARGS)
 	$(MAKE) test-newest ARGS=
 
@@ -41,6 +42,7 @@ pins: $(BIN)/uv
 	$(PINS) pyproject.toml --extra cuda -c requirements/cuda-constraints.txt -o requirements/cuda.txt
 	$(PINS) --group dev -c requirements/cpu.txt -o requirements/dev.txt
 	$(PINS) --group newest-vllm --no-deps -o requirements/newest-vllm.txt
+	$(PINS) --group litellm-proxy -o requirements/litellm-proxy.txt
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info[:2] <= (3, 13) else "Haltline needs Python 3.11 to 3.13: set PYTHON.")'
@@ -60,4 +62,10 @@ $(NEWEST)/.ready: requirements/newest-vllm.txt | $(READY)
 	rm -rf $(NEWEST)
 	$(INSTALL) --python $(BIN)/python --target $(NEWEST) --require-hashes -r $<
 	$(BIN)/python -m tests.rig.newest $(NEWEST)
+	touch $@
+
+$(PROXY)/.ready: requirements/litellm-proxy.txt | $(BIN)/uv
+	rm -rf $(PROXY)
+	$(BIN)/uv venv --quiet --python $(BIN)/python $(PROXY)
+	$(INSTALL) --python $(PROXY)/bin/python --require-hashes -r $<
 	touch $@
