@@ -41,7 +41,8 @@ def server(tmp_path_factory):
 
 def configuration(server):
     def model(name, **options):
-        target = {"model": f"hosted_vllm/{MODEL}", "api_base": f"{server.url}/v1"}
+        # The hosted_vllm provider drops `strict`, which a small model needs to call a tool.
+        target = {"model": f"openai/{MODEL}", "api_base": f"{server.url}/v1"}
         return {"model_name": name, "litellm_params": target | {"api_key": server.key} | options}
 
     def guardrail(kind, base):
