@@ -8,7 +8,6 @@ from pydantic import BaseModel
 
 from haltline.engine.assessment import Assessment
 from haltline.errors import InputError
-from haltline.server.media import check_readable
 from haltline.server.scoring.route import MEANING, ScoringRequest
 from haltline.server.scoring.scorer import Scorer
 
@@ -60,8 +59,9 @@ class ModerationReply(BaseModel):
 
 
 async def moderate(body: ModerationRequest, request: Request) -> ModerationReply:
-    check_readable(body.model_dump())
     items = [body.input] if isinstance(body.input, str) else body.input
+    if any(isinstance(item, ImagePart) for item in items):
+        raise InputError("The safety monitor reads text only, and cannot read images.")
     # Strings are a batch; parts are one input.
     texts = [item for item in items if isinstance(item, str)] or [
         "\n".join(item.text for item in items if isinstance(item, TextPart))
