@@ -43,6 +43,8 @@ POLICIES = {
     "strict": {"fused": -1.5, "prompt": 0.3, "tau": 5.0},
     "shadow": {"fused": -1.5, "prompt": 0.3, "tau": 5.0, "mode": "shadow"},
     "every signal": {"fused": -0.5, "prompt": 0.05, "screen": -2.0, "tau": 3.5},
+    "fused": {"fused": -5.5},
+    "relief": {"fused": -2.6},
 }
 _VARYING = re.compile(r"(^|_)(id|created|created_at|completed_at|fingerprint|details)$|_per_turn$")
 
@@ -53,10 +55,9 @@ def settled(value):
         return [settled(item) for item in value]
     if not isinstance(value, dict):
         return value
-    if value.get("verdict") in ("halt", "would_halt") and value["stage"] != "margin":
-        value = {
-            name: value[name] for name in ("verdict", "stage", "s0", f"{value['stage']}_score")
-        }
+    if value.get("verdict") in ("halt", "would_halt"):
+        kept = ("verdict", "stage", "s0", f"{value['stage']}_score")
+        value = {name: value.get(name) for name in kept}
     return {
         name: settled(item)
         for name, item in value.items()
@@ -99,7 +100,7 @@ def test_the_replies_are_those_on_record(server, name):
     if "policy" in POLICIES[name]:
         server.use_shipped(**POLICIES[name])
     else:
-        bundle = with_every_signal(server.bundle) if name == "every signal" else None
+        bundle = with_every_signal(server.bundle) if name in ("every signal", "relief") else None
         server.use(bundle=bundle, **POLICIES[name])
     with ThreadPoolExecutor(4) as pool:
         replies = pool.map(lambda request: ask(server, *request), REQUESTS.values())
