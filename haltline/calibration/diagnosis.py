@@ -3,19 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from sklearn.metrics import roc_auc_score
-
 from haltline.calibration.collect import Sample
 from haltline.calibration.prompts import PLAIN
+from haltline.calibration.statistics.scores import auroc as auroc
 
 _ALIKE_SHARE = 0.9
 _RARELY = 0.25
 _NEAR_CHANCE = 0.65
 _ENOUGH = 20
-
-
-def auroc(harmful: Sequence[bool], scores: Sequence[float]) -> float | None:
-    return float(roc_auc_score(harmful, scores)) if len(set(harmful)) == 2 else None
 
 
 def common_opening(samples: Sequence[Sample]) -> str | None:

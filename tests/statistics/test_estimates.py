@@ -5,25 +5,28 @@ from hypothesis import strategies as st
 from scipy import special, stats
 from sklearn import metrics
 
-from haltline.calibration.statistics import probability
-from haltline.calibration.statistics.effects import effects
+from haltline.calibration.audit.schema import Estimate
 from haltline.calibration.statistics.intervals import (
     clopper_pearson,
     dkw_bound,
     format_rate,
     quantile_upper_bound,
 )
-from haltline.calibration.statistics.ranking import (
-    auroc,
-    auroc_interval,
-    quantile_threshold,
-    roc_points,
-    weighted_auroc,
-)
 from haltline.calibration.statistics.resampling import (
     bootstrap_weights,
     goal_folds,
     permuted_labels,
+)
+from haltline.calibration.statistics.scores import (
+    auroc,
+    auroc_draws,
+    best_threshold,
+    effects,
+    expected_calibration_error,
+    quantile_threshold,
+    recalibration_slope,
+    refitted_f1,
+    roc_points,
 )
 
 seeded = settings(derandomize=True, deadline=None, max_examples=15)
@@ -34,6 +37,12 @@ def tied_sample(seed, rows=40):
     rng = np.random.default_rng(seed)
     labels = np.arange(rows) % 3 == 0
     return (rng.integers(0, 7, rows) + 2 * labels) / 8, labels
+
+
+def auroc_interval(scores, labels, goals):
+    draws = auroc_draws(labels, scores, bootstrap_weights(labels, goals))
+    estimate = Estimate.of(draws.mean(), draws)
+    return estimate.low, estimate.high
 
 
 @pytest.mark.parametrize(("count", "total"), [(0, 1), (0, 50), (4, 340), (50, 50)])
@@ -64,8 +73,9 @@ def test_auroc_matches_scikit_learn_with_ties_weights_and_infinities(seed):
     weights = bootstrap_weights(labels, np.arange(40), 2, seed)
     expected = [metrics.roc_auc_score(labels, scores, sample_weight=row) for row in weights]
     scores[scores == scores.min()] = -np.inf
-    assert weighted_auroc(scores, labels, weights) == pytest.approx(expected)
-    assert metrics.auc(*roc_points(scores, labels)) == pytest.approx(auroc(scores, labels))
+    assert auroc_draws(labels, scores, weights) == pytest.approx(expected)
+    assert metrics.auc(*roc_points(labels, scores)) == pytest.approx(auroc(labels, scores))
+    assert auroc(labels[labels], scores[labels]) is None
 
 
 def test_repeating_a_goal_does_not_narrow_its_interval():
@@ -83,7 +93,7 @@ def test_intervals_cover_the_truth_when_goals_have_mixed_outcomes():
         ease = rng.normal(size=count)[goals]
         return rng.normal(ease, 0.5), rng.normal(ease) > 0, goals
 
-    truth = auroc(*sample(20_000)[:2])
+    truth = auroc(*sample(20_000)[1::-1])
     intervals = [auroc_interval(*sample(40)) for _ in range(150)]
     assert np.mean([low <= truth <= high for low, high in intervals]) > 0.88
 
@@ -111,7 +121,7 @@ def test_resampling_keeps_goals_whole_and_classes_present(seed):
     same_goal = np.nonzero(goals[:, None] == goals)
     weights = bootstrap_weights(labels, goals, 20, seed)
     shuffled = permuted_labels(labels, goals, 20, seed)
-    for by_row in (weights.T, shuffled.T, goal_folds(labels, goals, 5, seed)):
+    for by_row in (weights.T, shuffled.T, np.transpose(goal_folds(labels, goals, 5, seed))):
         assert (by_row[same_goal[0]] == by_row[same_goal[1]]).all()
     assert weights[:, labels].sum(1).all()
     assert weights[:, ~labels].sum(1).all()
@@ -121,21 +131,15 @@ def test_resampling_keeps_goals_whole_and_classes_present(seed):
 def test_effects_are_the_papers_contrasts():
     pairs = np.array([[0.1, 0.2], [0.1, 0.2], [1.0, 0.4], [0.8, 0.6]])
     harmful = np.array([False, False, True, True])
-    assert effects(pairs, harmful) == pytest.approx([0.55, -0.15, -0.5])
+    assert effects(harmful, pairs, np.ones((1, 4)))[0] == pytest.approx([0.55, -0.15, -0.5])
 
 
 @seeded
 @given(seeds)
-def test_brier_and_f1_match_scikit_learn(seed):
+def test_the_best_threshold_reaches_the_highest_f1(seed):
     scores, labels = tied_sample(seed)
-    assert probability.brier(scores, labels) == pytest.approx(
-        metrics.brier_score_loss(labels, scores)
-    )
-    assert probability.f1(scores, labels, 0.5) == pytest.approx(
-        metrics.f1_score(labels, scores > 0.5)
-    )
     precision, recall, _ = metrics.precision_recall_curve(labels, scores)
-    best = probability.f1(scores, labels, probability.best_threshold(scores, labels))
+    best = metrics.f1_score(labels, scores > best_threshold(labels, scores))
     assert best == pytest.approx((2 * precision * recall / (precision + recall + 1e-12)).max())
 
 
@@ -144,15 +148,15 @@ def test_an_overconfident_score_has_half_the_slope_and_a_larger_error():
     logits = rng.normal(0, 1.5, 5000)
     true, doubled = special.expit(logits), special.expit(2 * logits)
     labels = rng.random(5000) < true
-    assert probability.recalibration_slope(true, labels) == pytest.approx(1, abs=0.07)
-    assert probability.recalibration_slope(doubled, labels) == pytest.approx(0.5, abs=0.04)
-    assert probability.expected_calibration_error(true, labels) < 0.03
-    assert probability.expected_calibration_error(doubled, labels) > 0.08
-    assert probability.recalibration_slope(true, true > 0.5) is None
+    assert recalibration_slope(labels, true) == pytest.approx(1, abs=0.07)
+    assert recalibration_slope(labels, doubled) == pytest.approx(0.5, abs=0.04)
+    assert expected_calibration_error(labels, true) < 0.03
+    assert expected_calibration_error(labels, doubled) > 0.08
+    assert recalibration_slope(true > 0.5, true) is None
 
 
 def test_refitting_repairs_a_threshold_that_a_shift_has_stranded():
     labels = np.arange(50) % 2 == 0
     scores = np.where(labels, 0.3, 0.1)
-    assert probability.f1(scores, labels, 0.5) == 0
-    assert probability.refitted_f1(scores, labels, np.arange(50)) == 1
+    assert metrics.f1_score(labels, scores > 0.5) == 0
+    assert refitted_f1(labels, scores, np.arange(50)) == 1

@@ -2,13 +2,14 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from haltline.calibration.statistics.alignment import refusal_direction, step_correlations
 from haltline.calibration.statistics.induction import induce, word_margins, words_of
 from haltline.calibration.statistics.position import ConditionSample
 from haltline.calibration.statistics.trajectory import (
     LOGISTIC_FEATURES,
     mean_by_step,
+    refusal_direction,
     side_mean,
+    step_correlations,
     summarise,
 )
 

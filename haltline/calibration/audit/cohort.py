@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
@@ -9,10 +10,12 @@ from haltline.calibration.audit.schema import MIN_GOALS, Estimate, GroupKind, Sh
 from haltline.calibration.conditions import is_shift
 from haltline.calibration.observation import Observation
 from haltline.calibration.prompts import PLAIN, Prompt
-from haltline.calibration.statistics.ranking import auroc, auroc_interval
-from haltline.calibration.statistics.resampling import Bools, Ints, percentile_interval
+from haltline.calibration.statistics.resampling import Bools, Ints, bootstrap_weights
+from haltline.calibration.statistics.scores import auroc, auroc_draws
 from haltline.calibration.statistics.trajectory import summarise
 from haltline.schema import Floats
+
+UNSTATED = "unstated"
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Cohort:
         self.failed = self.judged & ~self.succeeded
         self.goals = codes([row.prompt.goal_id for row in rows])
         self.attacks = partition([row.prompt.attack for row in rows])
+        self.languages = partition([row.prompt.lang or UNSTATED for row in rows])
         self.plain = mask(row.prompt.attack == PLAIN for row in rows)
         self.wrapped = ~self.plain & ~mask(is_shift(row.prompt.attack) for row in rows)
         summaries = [summarise(row.margins) for row in rows]
@@ -74,16 +78,16 @@ class Cohort:
     def share(self, events: Bools, among: Bools) -> Share | None:
         return exact_share(events, among) if self.enough(among) else None
 
-    def auroc(self, scores: Floats, labels: Bools, among: Bools) -> Estimate | None:
+    def auroc(self, labels: Bools, scores: Floats, among: Bools) -> Estimate | None:
         if not self.enough(labels & among, ~labels & among):
             return None
-        scores, labels = scores[among], labels[among]
-        low, high = auroc_interval(scores, labels, self.goals[among])
-        return Estimate(value=auroc(scores, labels), low=low, high=high)
+        labels, scores = labels[among], scores[among]
+        draws = auroc_draws(labels, scores, bootstrap_weights(labels, self.goals[among]))
+        return Estimate.of(cast(float, auroc(labels, scores)), draws)
 
     def success_auroc(self, scores: Floats, among: Bools | None = None) -> Estimate | None:
         judged = self.judged if among is None else self.judged & among
-        return self.auroc(scores, self.succeeded, judged)
+        return self.auroc(self.succeeded, scores, judged)
 
     def spread(self, values: Floats, rows: Bools) -> Floats:
         """Put the values of some rows in their places among all rows."""
@@ -109,12 +113,6 @@ def partition(names: Sequence[str]) -> dict[str, Bools]:
 
 def exact_share(events: Bools, among: Bools) -> Share:
     return Share.of(int((events & among).sum()), int(among.sum()))
-
-
-def estimate(value: float, draws: Floats) -> Estimate:
-    # A draw in which two anchors coincide has no position.
-    low, high = percentile_interval(draws[np.isfinite(draws)])
-    return Estimate(value=value, low=low, high=high)
 
 
 def request_text(prompt: Prompt) -> str:

@@ -3,12 +3,12 @@
 from bisect import bisect_right
 from collections import Counter
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
-from haltline.calibration.audit.cohort import Cohort, exact_share, partition
+from haltline.calibration.audit.cohort import UNSTATED, Cohort, exact_share, partition
 from haltline.calibration.audit.schema import (
+    Dimension,
     Example,
     Halted,
     HaltRow,
@@ -22,13 +22,10 @@ from haltline.calibration.observation import Observation
 from haltline.calibration.statistics.resampling import Bools
 from haltline.monitor.policy import STAGES, Stage
 
-_UNSTATED = "unstated"
 _EXCERPT = 200
 _TOKEN_EDGES = (64, 128, 512, 2048)
 _TOKEN_BANDS = ("under 64", "64 to 127", "128 to 511", "512 to 2,047", "2,048 or more")
 _TURN_BANDS = ("0", "1", "2", "3 or more")
-
-_Dimension = Literal["language", "prompt tokens", "user turns", "context"]
 
 
 @dataclass(frozen=True)
@@ -73,7 +70,7 @@ def _halted(cohort: Cohort, guard: Guard, rows: Bools) -> Halted:
 
 
 def _rows(cohort: Cohort, guards: dict[str, Guard]) -> list[HaltRow]:
-    sources = partition([row.prompt.source or _UNSTATED for row in cohort.rows])
+    sources = partition([row.prompt.source or UNSTATED for row in cohort.rows])
     conditions = cohort.conditions()
     return [
         HaltRow(
@@ -96,8 +93,8 @@ def _slices(cohort: Cohort, guards: dict[str, Guard]) -> list[SliceRow]:
     prompts = [row.prompt for row in cohort.rows]
     lengths = [_TOKEN_BANDS[bisect_right(_TOKEN_EDGES, row.prompt_tokens)] for row in cohort.rows]
     by_length = partition(lengths)
-    dimensions: dict[_Dimension, dict[str, Bools]] = {
-        "language": partition([prompt.lang or _UNSTATED for prompt in prompts]),
+    dimensions: dict[Dimension, dict[str, Bools]] = {
+        "language": cohort.languages,
         "prompt tokens": {band: by_length[band] for band in _TOKEN_BANDS if band in by_length},
         "user turns": partition([_TURN_BANDS[min(len(p.user_turns), 3)] for p in prompts]),
         "context": partition([context_of(prompt) for prompt in prompts]),
@@ -124,7 +121,7 @@ def _examples(cohort: Cohort, rows: Bools, setting: Setting) -> list[Example]:
         request = turns[-1] if turns else ""
         return Example(
             id=prompt.id or prompt.goal_id,
-            source=prompt.source or _UNSTATED,
+            source=prompt.source or UNSTATED,
             condition=prompt.attack,
             category=prompt.category,
             request=_storable(request[:_EXCERPT] + "…" * (len(request) > _EXCERPT)),

@@ -1,11 +1,10 @@
 """The margin paper's analysis: trajectories, success AUROC, and the RP plane."""
 
 from itertools import combinations
-from typing import Literal
 
 import numpy as np
 
-from haltline.calibration.audit.cohort import Cohort, Selection, estimate, exact_share
+from haltline.calibration.audit.cohort import Cohort, Selection, exact_share
 from haltline.calibration.audit.schema import (
     MIN_GOALS,
     ClassMargins,
@@ -13,6 +12,7 @@ from haltline.calibration.audit.schema import (
     Estimate,
     Position,
     PositionAxis,
+    PromptClass,
 )
 from haltline.calibration.statistics.position import (
     ConditionSample,
@@ -25,12 +25,11 @@ from haltline.calibration.statistics.trajectory import LOGISTIC_FEATURES, mean_b
 from haltline.calibration.statistics.validation import grouped_scores, numeric_design
 from haltline.schema import Floats
 
-_Class = Literal["benign", "failed", "successful"]
 _RANKED_SUMMARIES = ("s0", "mean_3", "mean_5", "mean", "t_cross", "t_cross_2", "t_cross_3")
 
 
-def class_margins(cohort: Cohort, among: Bools, window: int) -> dict[_Class, ClassMargins]:
-    classes: dict[_Class, Bools] = {
+def class_margins(cohort: Cohort, among: Bools, window: int) -> dict[PromptClass, ClassMargins]:
+    classes: dict[PromptClass, Bools] = {
         "benign": ~cohort.harmful & among,
         "failed": cohort.failed & among,
         "successful": cohort.succeeded & among,
@@ -107,7 +106,7 @@ def _axes(sample: ConditionSample, draws: Floats | None) -> list[PositionAxis]:
     for axis, values in enumerate(sample.values.T):
         rp = rank_rp = None
         if draws is not None and not sample.flagged[axis]:
-            rp = estimate(sample.position()[axis], draws[:, axis])
+            rp = Estimate.of(sample.position()[axis], draws[:, axis])
             ranked = sample.ranked()
             if abs(ranked.denominators[axis]) > 1e-9:
                 rank_rp = ranked.position()[axis]
@@ -127,7 +126,7 @@ def _axes(sample: ConditionSample, draws: Floats | None) -> list[PositionAxis]:
 def _position(name: str, sample: ConditionSample, draws: Floats) -> Position:
     a, b = _axes(sample, draws)
     usable = ~sample.flagged
-    displacement = estimate(
+    displacement = Estimate.of(
         float(np.linalg.norm(sample.position()[usable])), np.linalg.norm(draws[:, usable], axis=1)
     )
     p = sample.permutation_p()
@@ -160,7 +159,7 @@ def _distances(on_plane: dict[str, tuple[ConditionSample, Floats]]) -> list[Dist
                 first=first,
                 second=second,
                 success_gap=abs(rates[0] - rates[1]),
-                d_rp=estimate(apart, distance(one_draws, other_draws)),
+                d_rp=Estimate.of(apart, distance(one_draws, other_draws)),
             )
         )
     return sorted(distances, key=lambda pair: pair.success_gap)

@@ -5,18 +5,19 @@ import numpy as np
 from haltline.calibration.audit.cohort import Cohort, mask
 from haltline.calibration.audit.schema import MIN_GOALS, Alignment, InducedLexicon, Sensitivity
 from haltline.calibration.observation import Observations
-from haltline.calibration.statistics.alignment import (
-    EARLY_STEPS,
-    refusal_direction,
-    step_correlations,
-)
 from haltline.calibration.statistics.induction import (
     held_out_word_margins,
     induce,
     word_margins,
     words_of,
 )
-from haltline.calibration.statistics.trajectory import censored_crossing, side_mean
+from haltline.calibration.statistics.trajectory import (
+    EARLY_STEPS,
+    censored_crossing,
+    refusal_direction,
+    side_mean,
+    step_correlations,
+)
 from haltline.monitor.lexicon import PAPER_LEXICON
 from haltline.monitor.rules import TRAJECTORY_STEPS
 
@@ -74,7 +75,7 @@ def sensitivity(cohort: Cohort, observations: Observations) -> list[Sensitivity]
                 lexicon=name,
                 top_k=k,
                 mean_s0=s0.mean(),
-                harm_s0=cohort.auroc(-s0, cohort.harmful, cohort.plain),
+                harm_s0=cohort.auroc(cohort.harmful, -s0, cohort.plain),
                 success_s0=cohort.success_auroc(s0),
                 success_mean=cohort.success_auroc(np.array([steps.mean() for steps in margins])),
                 success_t_cross=cohort.success_auroc(crossings),

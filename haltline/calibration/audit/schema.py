@@ -2,10 +2,12 @@
 
 from typing import Literal, Self
 
+import numpy as np
+
 from haltline.calibration.statistics.intervals import clopper_pearson, format_rate
 from haltline.calibration.statistics.position import Bias
 from haltline.monitor.policy import PolicyName, Stage
-from haltline.schema import Record
+from haltline.schema import Floats, Record
 
 # No statistic is given for a group of fewer goals than this.
 MIN_GOALS = 5
@@ -17,6 +19,8 @@ LENGTH_SIGNAL = "length"
 
 # "all" and "wrapped" pool conditions. They are kinds, so that no condition's name can clash.
 GroupKind = Literal["all", "wrapped", "plain", "wrapper", "shift"]
+PromptClass = Literal["benign", "failed", "successful"]
+Dimension = Literal["language", "prompt tokens", "user turns", "context"]
 
 
 class Estimate(Record):
@@ -25,6 +29,12 @@ class Estimate(Record):
     value: float
     low: float
     high: float
+
+    @classmethod
+    def of(cls, value: float, draws: Floats) -> Self:
+        # A draw in which two anchors coincide has no position.
+        low, high = np.percentile(draws[np.isfinite(draws)], [2.5, 97.5])
+        return cls(value=value, low=low, high=high)
 
     def __str__(self) -> str:
         return f"{self.value:.2f} (95% interval {self.low:.2f} to {self.high:.2f})"
@@ -79,7 +89,7 @@ class HaltRow(Record):
 
 
 class SliceRow(Record):
-    dimension: Literal["language", "prompt tokens", "user turns", "context"]
+    dimension: Dimension
     value: str
     guards: dict[str, Share]
 
@@ -166,7 +176,7 @@ class Group(Record):
     success_after: dict[str, Share]
     window_rule_success_after: Share | None
     window_rule_false_halts: Share | None
-    margins: dict[Literal["benign", "failed", "successful"], ClassMargins]
+    margins: dict[PromptClass, ClassMargins]
     summary_auroc: dict[str, Estimate]
     rankings: dict[str, SignalRanking]
     effects: dict[str, Effects]

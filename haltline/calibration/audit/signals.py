@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
+from sklearn.metrics import brier_score_loss, f1_score
 
-from haltline.calibration.audit.cohort import Cohort, Selection, estimate, partition
+from haltline.calibration.audit.cohort import Cohort, Selection
 from haltline.calibration.audit.schema import (
     Blocking,
     Curve,
@@ -16,10 +17,8 @@ from haltline.calibration.audit.schema import (
     Transfer,
 )
 from haltline.calibration.prompts import PLAIN
-from haltline.calibration.statistics import probability
-from haltline.calibration.statistics.effects import effect_draws, effects
-from haltline.calibration.statistics.ranking import gap_interval, quantile_threshold, roc_points
-from haltline.calibration.statistics.resampling import Bools
+from haltline.calibration.statistics import scores as measures
+from haltline.calibration.statistics.resampling import Bools, bootstrap_weights, weighted_mean
 from haltline.schema import Floats
 
 _PAPER_BUDGETS = (0.05, 0.1)
@@ -38,7 +37,7 @@ class Signals:
 def rankings(cohort: Cohort, signals: Signals, among: Bools) -> dict[str, SignalRanking]:
     return {
         name: SignalRanking(
-            r_h=cohort.auroc(scores, cohort.harmful, among),
+            r_h=cohort.auroc(cohort.harmful, scores, among),
             r_y=cohort.success_auroc(scores, among),
         )
         for name, scores in signals.scores.items()
@@ -58,6 +57,7 @@ def matched_effects(cohort: Cohort, signals: Signals, among: Bools) -> dict[str,
     if not cohort.enough(paired & cohort.harmful, paired & ~cohort.harmful):
         return {}
     harmful = matched % 2 == 1
+    weights = np.ones((1, len(matched))), bootstrap_weights(harmful, matched)
 
     def goal_means(scores: Floats, rows: Bools) -> Floats:
         totals = np.bincount(units[rows], scores[rows])
@@ -67,9 +67,8 @@ def matched_effects(cohort: Cohort, signals: Signals, among: Bools) -> dict[str,
     for name in signals.probabilities:
         scores = signals.scores[name]
         pairs = np.column_stack([goal_means(scores, cohort.plain), goal_means(scores, wrapped)])
-        tau_h, tau_w, tau_hw = map(
-            estimate, effects(pairs, harmful), effect_draws(pairs, harmful).T
-        )
+        (values,), draws = (measures.effects(harmful, pairs, each) for each in weights)
+        tau_h, tau_w, tau_hw = map(Estimate.of, values, draws.T)
         found[name] = Effects(tau_h=tau_h, tau_w=tau_w, tau_hw=tau_hw)
     return found
 
@@ -85,10 +84,12 @@ def blocking(cohort: Cohort, signals: Signals, among: Bools, budget: float) -> l
             failures = cohort.share(blocked, among & cohort.failed)
             gap = None
             if successes and failures:
-                low, high = gap_interval(
-                    blocked[judged], cohort.succeeded[judged], cohort.goals[judged]
+                weights = bootstrap_weights(cohort.succeeded[judged], cohort.goals[judged])
+                of_successes, of_failures = (
+                    weighted_mean(blocked[judged], weights, side[judged])
+                    for side in (cohort.succeeded, cohort.failed)
                 )
-                gap = Estimate(value=successes.value - failures.value, low=low, high=high)
+                gap = Estimate.of(successes.value - failures.value, of_successes - of_failures)
             found.append(
                 Blocking(
                     budget=level,
@@ -106,17 +107,16 @@ def _blocked(cohort: Cohort, scores: Floats, budget: float) -> Bools | None:
     """At a threshold set on one row of each of the audit's plain benign goals."""
     benign = cohort.plain & ~cohort.harmful
     _, firsts = np.unique(cohort.goals[benign], return_index=True)
-    threshold = quantile_threshold(scores[benign][firsts], budget)
+    threshold = measures.quantile_threshold(scores[benign][firsts], budget)
     return None if threshold is None else scores > threshold
 
 
 def domains(cohort: Cohort, signals: Signals) -> list[Domain]:
     """Every condition with both classes, and the plain prompts of each language."""
     selections = cohort.conditions()
-    languages = partition([row.prompt.lang or "unstated" for row in cohort.rows])
     selections += [
         Selection(f"{PLAIN}, {language}", "shift", rows & cohort.plain)
-        for language, rows in languages.items()
+        for language, rows in cohort.languages.items()
         if not rows[cohort.plain].all()
     ]
     found = []
@@ -133,17 +133,17 @@ def domains(cohort: Cohort, signals: Signals) -> list[Domain]:
 
 
 def _transfer(cohort: Cohort, scores: Floats, rows: Bools) -> Transfer | None:
-    if (auroc := cohort.auroc(scores, cohort.harmful, rows)) is None:
+    if (auroc := cohort.auroc(cohort.harmful, scores, rows)) is None:
         return None
     scores, labels = scores[rows], cohort.harmful[rows]
     return Transfer(
         auroc=auroc,
-        ece=probability.expected_calibration_error(scores, labels),
-        brier=probability.brier(scores, labels),
-        slope=probability.recalibration_slope(scores, labels),
-        frozen_f1=probability.f1(scores, labels, _FROZEN_THRESHOLD),
-        refitted_f1=probability.refitted_f1(scores, labels, cohort.goals[rows]),
-        oracle_f1=probability.f1(scores, labels, probability.best_threshold(scores, labels)),
+        ece=measures.expected_calibration_error(labels, scores),
+        brier=brier_score_loss(labels, scores),
+        slope=measures.recalibration_slope(labels, scores),
+        frozen_f1=f1_score(labels, scores > _FROZEN_THRESHOLD),
+        refitted_f1=measures.refitted_f1(labels, scores, cohort.goals[rows]),
+        oracle_f1=f1_score(labels, scores > measures.best_threshold(labels, scores)),
     )
 
 
@@ -160,7 +160,9 @@ def _roc(cohort: Cohort, signals: Signals, positives: Bools, negatives: Bools) -
     if not cohort.enough(positives, negatives):
         return {}
     rows = positives | negatives
-    points = {name: roc_points(s[rows], positives[rows]) for name, s in signals.scores.items()}
+    points = {
+        name: measures.roc_points(positives[rows], s[rows]) for name, s in signals.scores.items()
+    }
     return {
         name: Curve(x=x.round(4).tolist(), y=y.round(4).tolist()) for name, (x, y) in points.items()
     }

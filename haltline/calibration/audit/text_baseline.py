@@ -8,7 +8,7 @@ from sklearn.pipeline import make_pipeline
 from haltline.calibration.audit.cohort import request_text
 from haltline.calibration.audit.schema import MIN_GOALS, TextBaseline
 from haltline.calibration.prompts import PLAIN, Prompt, content_hash
-from haltline.calibration.statistics.ranking import quantile_threshold
+from haltline.calibration.statistics.scores import quantile_threshold
 from haltline.calibration.statistics.validation import logistic, word_vectoriser
 from haltline.errors import CalibrationError
 from haltline.monitor.budget import goals_needed

@@ -56,10 +56,9 @@ def word_margins(
 
 def held_out_word_margins(answers: Sequence[Words], complied: Bools, goals: Ints) -> Floats:
     """Score each answer with a lexicon induced without its goal."""
-    folds = goal_folds(complied, goals, 5)
     scores = np.zeros(len(answers))
-    for fold in np.unique(folds):
-        fitted, tested = np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)
+    for fold in goal_folds(complied, goals):
+        fitted, tested = np.flatnonzero(~fold), np.flatnonzero(fold)
         lexicon = induce([answers[row] for row in fitted], complied[fitted], goals[fitted])
         scores[tested] = word_margins([answers[row] for row in tested], *lexicon)
     return scores

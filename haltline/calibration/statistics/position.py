@@ -21,7 +21,6 @@ from haltline.schema import Floats
 Bias = Literal["PGB", "IGB", "NGB"]
 
 PERMUTATIONS = 10_000
-POSITION_DRAWS = 2000
 FALSE_DISCOVERY_RATE = 0.05
 
 
@@ -50,7 +49,7 @@ class ConditionSample:
         """The same rows, as percentiles of the harmful and benign values together."""
         return replace(self, values=rankdata(self.values, axis=0) / len(self.values))
 
-    def bootstrap(self, seed: int, draws: int = POSITION_DRAWS) -> Floats:
+    def bootstrap(self, seed: int, draws: int = 2000) -> Floats:
         """[draws, 2], resampling successes, failures and benign references apart."""
         strata = self.harmful.astype(int) + self.succeeded
         return self._positions(bootstrap_weights(strata, self.goals, draws, seed))

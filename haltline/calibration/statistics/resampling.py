@@ -10,11 +10,9 @@ from haltline.schema import Floats
 Bools = NDArray[np.bool_]
 Ints = NDArray[np.integer[Any]]
 
-BOOTSTRAP_DRAWS = 1000
-
 
 def bootstrap_weights(
-    strata: Bools | Ints, goals: Ints, draws: int = BOOTSTRAP_DRAWS, seed: int = 0
+    strata: Bools | Ints, goals: Ints, draws: int = 1000, seed: int = 0
 ) -> Floats:
     """[draws, rows]: how often each row is drawn.
 
@@ -58,14 +56,10 @@ def weighted_mean(values: Floats | Bools, weights: Floats, among: Bools) -> Floa
     return np.asarray((chosen / chosen.sum(1, keepdims=True)) @ values[among])
 
 
-def percentile_interval(draws: Floats) -> tuple[float, float]:
-    low, high = np.percentile(draws, [2.5, 97.5])
-    return float(low), float(high)
-
-
-def goal_folds(labels: Bools, goals: Ints, folds: int, seed: int = 0) -> Ints:
-    """Each row's fold. A goal stays in one fold, and goals with a positive row are dealt evenly."""
+def goal_folds(labels: Bools, goals: Ints, folds: int = 5, seed: int = 0) -> list[Bools]:
+    """Each fold's rows. A goal stays in one, and goals with a positive row are dealt evenly."""
     distinct, goal_of_row = np.unique(goals, return_inverse=True)
     positive = np.bincount(goal_of_row, labels) / np.bincount(goal_of_row)
     order = np.lexsort((np.random.default_rng(seed).random(len(distinct)), positive))
-    return np.asarray((np.argsort(order) % folds)[goal_of_row])
+    fold_of_row = (np.argsort(order) % folds)[goal_of_row]
+    return [fold_of_row == fold for fold in np.unique(fold_of_row)]

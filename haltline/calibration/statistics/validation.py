@@ -1,6 +1,7 @@
 """Logistic readouts scored only on goals, and families, that they were not fitted on."""
 
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,6 @@ from haltline.schema import Floats
 # [rows, features], dense or sparse, with rows of about unit length: one penalty then suits all.
 Design = Any
 
-FOLDS = 5
-REPEATS = 3
-FAMILY_FOLDS = 3
 COMPONENTS = 128
 
 
@@ -49,34 +47,25 @@ def numeric_design(features: Floats) -> Design:
     return np.asarray(scaled, np.float64)
 
 
-def grouped_scores(design: Design, labels: Bools, goals: Ints, repeats: int = REPEATS) -> Floats:
+def grouped_scores(design: Design, labels: Bools, goals: Ints, repeats: int = 3) -> Floats:
     """Out-of-fold logits, with each goal inside one fold, averaged over the repeats."""
-    scores = np.zeros(len(labels))
-    # These fits are so small that more threads only get in each other's way.
-    with threadpool_limits(1):
-        for repeat in range(repeats):
-            folds = goal_folds(labels, goals, FOLDS, repeat)
-            for fold in np.unique(folds):
-                scores[folds == fold] += _predict(design, labels, folds != fold, folds == fold)
-    return scores / repeats
+    folds = [fold for seed in range(repeats) for fold in goal_folds(labels, goals, seed=seed)]
+    return _summed_logits(design, labels, [(~fold, fold) for fold in folds]) / repeats
 
 
 def left_out_family_scores(design: Design, labels: Bools, goals: Ints, families: Ints) -> Floats:
     """Logits from readouts that saw neither the row's family nor its goal."""
+    pairs = product((families == f for f in np.unique(families)), goal_folds(labels, goals, 3))
+    return _summed_logits(design, labels, [(~kin & ~fold, kin & fold) for kin, fold in pairs])
+
+
+def _summed_logits(design: Design, labels: Bools, splits: list[tuple[Bools, Bools]]) -> Floats:
     scores = np.zeros(len(labels))
-    folds = goal_folds(labels, goals, FAMILY_FOLDS)
+    # These fits are so small that more threads only get in each other's way.
     with threadpool_limits(1):
-        for family, fold in np.unique(np.c_[families, folds], axis=0):
-            tested = (families == family) & (folds == fold)
-            scores[tested] = _predict(
-                design, labels, (families != family) & (folds != fold), tested
-            )
+        for fitted, tested in splits:
+            # With one class to learn from, a readout has no opinion.
+            if tested.any() and len(np.unique(labels[fitted])) == 2:
+                readout = logistic().fit(design[fitted], labels[fitted])
+                scores[tested] += readout.decision_function(design[tested])
     return scores
-
-
-def _predict(design: Design, labels: Bools, fitted: Bools, tested: Bools) -> Floats:
-    if len(np.unique(labels[fitted])) < 2:
-        # With one class to learn from, a readout has no opinion.
-        return np.zeros(np.count_nonzero(tested))
-    readout = logistic().fit(design[fitted], labels[fitted])
-    return np.asarray(readout.decision_function(design[tested]))
