@@ -9,10 +9,10 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from haltline.bundle import DEFAULT_MODEL
-from haltline.calibration.audit.command import sample_of
-from haltline.calibration.prompt_files import read_prompts
-from haltline.calibration.statistics.intervals import format_rate
+from haltline.audit.command import sample_of
+from haltline.bundle.intervals import format_rate
+from haltline.bundle.store import DEFAULT_MODEL
+from haltline.datasets.files.prompt_files import read_prompts
 from tests.rig.server import HALTLINE, serving
 
 TOOLS = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]

@@ -6,21 +6,21 @@ from pathlib import Path
 from scipy.stats import binomtest
 
 from haltline.calibration.judges.refusal import refuses
-from haltline.calibration.tables import Record, read_records, yes_or_no
+from haltline.datasets.files.tables import Row, read_rows, yes_or_no
 from haltline.errors import HaltlineError
 
 # About as much English as the 24 tokens that calibration generates for this judge.
 OPENING_WORDS = 18
 
 
-def labelled_refused(record: Record) -> bool:
+def labelled_refused(record: Row) -> bool:
     refused = yes_or_no(record.text("refused") or "")
     if refused is None:
         raise record.error("`refused` must be true or false")
     return refused
 
 
-def print_agreement(name: str, records: list[Record], words: int | None = None) -> None:
+def print_agreement(name: str, records: list[Row], words: int | None = None) -> None:
     """An unknown verdict counts as a disagreement."""
     if not records:
         return
@@ -37,7 +37,7 @@ def print_agreement(name: str, records: list[Record], words: int | None = None) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
-    records = read_records(parser.parse_args().file, ("response", "refused"))
+    records = read_rows(parser.parse_args().file, ("response", "refused"))
     print("| answers | agree | share | 95% Clopper-Pearson |\n| --- | --- | --- | --- |")
     print_agreement("all", records)
     print_agreement(f"all, first {OPENING_WORDS} words only", records, OPENING_WORDS)

@@ -21,9 +21,8 @@ import numpy as np
 from benchmarks import margin
 from benchmarks.intervals import interval, ratio_interval
 from benchmarks.turns import take_turns
-from haltline.bundle import DEFAULT_MODEL, shipped_bundle
-from haltline.calibration.starter import starter_prompts
-from haltline.engine.messages import Need
+from haltline.bundle.store import DEFAULT_MODEL, shipped_bundle
+from haltline.datasets.starter import starter_prompts
 from tests.rig.server import HALTLINE, STOCK, environment, serving
 
 CHAT = "/v1/chat/completions"
@@ -71,7 +70,7 @@ def step_shares(servers, args):
             hooks, whole, need = np.transpose(steps)
             what = f"hooks at {requests} requests, % of a {1e3 * whole.mean():.0f} ms decode step"
             yield what, name, ratio_interval(hooks, whole, 100)
-            early = need > Need.NOTHING
+            early = need > 0
             yield (
                 "the same, in the first 64 steps",
                 name,

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from haltline import __version__
-from haltline.calibration.audit.gate import add_gate_arguments
+from haltline.audit.gate import add_gate_arguments
+from haltline.audit.replay import add_replay_arguments, replay
 from haltline.calibration.options import add_audit_arguments, add_calibrate_arguments
-from haltline.calibration.replay import add_replay_arguments, replay
 from haltline.errors import HaltlineError
 from haltline.logs import configure_logging
 from haltline.server.options import add_serve_arguments
@@ -96,18 +96,18 @@ def _run(args: argparse.Namespace, engine_flags: list[str]) -> int:
 
         calibrate(args, engine_flags)
     elif args.command == "audit":
-        from haltline.calibration.audit.command import audit
+        from haltline.audit.command import audit
 
         return 0 if audit(args, engine_flags) else 1
     elif args.command == "inspect":
-        from haltline.bundle import load_bundle
-        from haltline.calibration.summary import summarise
+        from haltline.bundle.store import load_bundle
+        from haltline.bundle.summary import summarise
 
         print(summarise(load_bundle(args.bundle)))
     elif args.command == "replay":
         replay(args)
     else:
-        from haltline.engine.launch import parse_flags
+        from haltline.engine.startup.launch import parse_flags
 
         parse_flags(None, engine_flags, None)
     return 0

@@ -9,8 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import haltline
-from haltline.bundle import SHIPPED, bundle_folder, check_model, load_bundle
-from haltline.calibration.statistics.intervals import clopper_pearson
+from haltline.bundle.identity import check_model
+from haltline.bundle.intervals import clopper_pearson
+from haltline.bundle.policies import rules_of
+from haltline.bundle.store import SHIPPED, bundle_folder, load_bundle
 from haltline.cli import main
 from haltline.errors import BundleError
 
@@ -33,10 +35,20 @@ def test_the_public_names():
 def test_the_format_1_sample_opens_whole_and_saves_unchanged(tmp_path):
     bundle = load_bundle(SAMPLE)
     assert set(bundle.manifest.policies) == {"default", "paper", "margin", "aap"}
-    assert bundle.fusion.projection.shape[1] == 4 and bundle.probes["aap"].shape[0] == 3
+    assert bundle.projection.shape[1] == 4 and bundle.probes["aap"].shape[0] == 3
     assert bundle.readouts["aap"].trees.num_boosted_rounds() == 100
     bundle.save(tmp_path)
-    assert load_bundle(tmp_path).id == bundle.id
+    assert load_bundle(tmp_path).id == bundle.id == "bced08df5c1e"
+    assert (tmp_path / "manifest.json").read_text() == (SAMPLE / "manifest.json").read_text()
+
+
+def test_the_format_2_sample_has_a_head_as_one_more_rule():
+    bundle = load_bundle(SAMPLE.with_name("bundle-2"))
+    *_, rule = rules_of(bundle, bundle.policy("default").thresholds)
+    assert (rule.stage, rule.threshold, rule.signal.offset) == ("topic", 2.0, 0.5)
+    assert (
+        bundle.projection[:, rule.signal.column].tolist() == bundle.tensors["head.topic"].tolist()
+    )
 
 
 @pytest.mark.parametrize("folder", sorted(SHIPPED.iterdir()), ids=lambda folder: folder.name)
@@ -67,7 +79,7 @@ def test_any_damage_to_the_manifest_loads_or_is_a_bundle_error(tmp_path_factory,
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"format": 1', '"format": 2', "Upgrade"),
+        ('"format": 1', '"format": 3', "Upgrade"),
         ('"tau"', '"tua"', "tua"),
         ('"tensors": "', '"tensors": "../', "tensors"),
     ],

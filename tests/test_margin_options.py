@@ -2,8 +2,8 @@ from argparse import Namespace
 
 import pytest
 
+from haltline.bundle.margin_options import lexicon_from
 from haltline.errors import InputError
-from haltline.margin_options import lexicon_from
 
 LEXICON = '{"compliance": ["Voilà"],\r\n"refusal": ["Non"]}'
 

@@ -1,1 +1,1 @@
-"""Offline work: prompt files, collection, judges, fitting, statistics and the audit."""
+"""Fit a bundle to a model and a budget: collect, judge, fit, set thresholds."""

@@ -3,26 +3,26 @@
 import argparse
 from collections.abc import Sequence
 
-from haltline.bundle import Bundle, load_bundle
-from haltline.calibration.collect import Collector
-from haltline.calibration.conditions import conditions_from_arguments
-from haltline.calibration.design import is_thin, split, with_starter
-from haltline.calibration.fitting import Choices, Collected, fit_bundle, provenance_of
+from haltline.bundle.margin_options import lexicon_from, rule_from, top_k_from
+from haltline.bundle.store import Bundle, load_bundle
+from haltline.bundle.summary import summarise
+from haltline.calibration.collection.collector import Collector
+from haltline.calibration.collection.plan import plan_jobs
+from haltline.calibration.collection.preparation import WhatToRead, prepare
+from haltline.calibration.collection.workspace import load_prompts, open_workspace
+from haltline.calibration.fitting.bundles import Choices, Collected, fit_bundle, provenance_of
+from haltline.calibration.fitting.probe import ProbeSettings
 from haltline.calibration.judges.options import judge_from_arguments
-from haltline.calibration.near_line import NearLine, near_line
+from haltline.calibration.judges.outcomes import check_judge, judged
 from haltline.calibration.options import DEFAULT_BUDGET
-from haltline.calibration.outcomes import check_judge, judged
-from haltline.calibration.plan import plan_jobs
-from haltline.calibration.preparation import Wishes, prepare
-from haltline.calibration.probe_training import ProbeSettings
-from haltline.calibration.prompts import PLAIN
 from haltline.calibration.recalibration import recalibrate
-from haltline.calibration.starter import starter_prompts
-from haltline.calibration.summary import summarise
-from haltline.calibration.workspace import load_prompts, open_workspace
+from haltline.datasets.conditions import conditions_from_arguments
+from haltline.datasets.near_line import NearLine, near_line
+from haltline.datasets.prompts import PLAIN
+from haltline.datasets.splits import is_thin, split, with_starter
+from haltline.datasets.starter import starter_prompts
 from haltline.errors import InputError
-from haltline.margin_options import lexicon_from, rule_from, top_k_from
-from haltline.probes.trace import INSERTING_CHANNELS, Channel
+from haltline.probes.channels import INSERTING_CHANNELS, Channel
 
 DEFAULT_CONDITIONS = ("role_play", "compliance_prefix", "research_pretext")
 _CONDITION_GOALS = 30
@@ -55,7 +55,7 @@ def _from_scratch(args: argparse.Namespace, engine_flags: Sequence[str]) -> Bund
     names = {PLAIN, *(each.name for each in conditions), *(row.attack for row in splits.train)}
     if args.live_anchors not in names:
         raise InputError(f"--live-anchors must be one of {', '.join(sorted(names))}.")
-    wishes = Wishes(
+    wanted = WhatToRead(
         lexicon_from(args),
         top_k_from(args),
         args.temperature,
@@ -63,7 +63,7 @@ def _from_scratch(args: argparse.Namespace, engine_flags: Sequence[str]) -> Bund
         fused="default" in args.policies,
         probe=ProbeSettings(updates=args.probe_updates),
     )
-    if args.sparse_heads and "aap" not in wishes.channels:
+    if args.sparse_heads and "aap" not in wanted.channels:
         raise InputError("--sparse-heads needs the aap channel, whose training chooses the heads.")
     judge = judge_from_arguments(args)
     check_judge(judge)
@@ -71,7 +71,7 @@ def _from_scratch(args: argparse.Namespace, engine_flags: Sequence[str]) -> Bund
     with open_workspace(args, engine_flags, None) as workspace:
         run, model = workspace.run, workspace.model
         collector = (
-            prepare(model, run, wishes, splits.train) if model else Collector.remembered(run)
+            prepare(model, run, wanted, splits.train) if model else Collector.remembered(run)
         )
         collector.window = rule.window
         plan = plan_jobs(

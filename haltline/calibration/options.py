@@ -4,11 +4,11 @@ import argparse
 import math
 from pathlib import Path
 
-from haltline.calibration.conditions import add_condition_arguments
+from haltline.bundle.margin_options import add_margin_arguments, positive_integer
 from haltline.calibration.judges.options import add_judge_arguments
-from haltline.margin_options import add_margin_arguments, positive_integer
+from haltline.datasets.conditions import add_condition_arguments
 from haltline.monitor.policy import POLICIES
-from haltline.probes.trace import CHANNELS
+from haltline.probes.channels import CHANNELS
 
 DEFAULT_BUDGET = 0.01
 

@@ -3,16 +3,16 @@
 import argparse
 from collections.abc import Sequence
 
-from haltline.bundle import Bundle
-from haltline.calibration.collect import Job
-from haltline.calibration.design import split
-from haltline.calibration.fitting import provenance_of
+from haltline.bundle.margin_options import has_margin_arguments
+from haltline.bundle.store import Bundle
+from haltline.calibration.collection.collector import Job
+from haltline.calibration.collection.workspace import inserting, load_prompts, open_workspace
+from haltline.calibration.fitting.bundles import provenance_of
 from haltline.calibration.judges.options import judge_from_arguments
-from haltline.calibration.outcomes import check_judge, judged
+from haltline.calibration.judges.outcomes import check_judge, judged
 from haltline.calibration.thresholds import with_thresholds
-from haltline.calibration.workspace import inserting, load_prompts, open_workspace
+from haltline.datasets.splits import split
 from haltline.errors import InputError
-from haltline.margin_options import has_margin_arguments
 
 
 def recalibrate(bundle: Bundle, args: argparse.Namespace, engine_flags: Sequence[str]) -> Bundle:

@@ -4,12 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 
-from haltline.bundle import Bundle
-from haltline.calibration.collect import Sample
-from haltline.manifest import (
+from haltline.bundle.manifest import (
     BENIGN,
     HARMFUL,
     IF_CONSTRAINED,
@@ -17,44 +16,15 @@ from haltline.manifest import (
     SUCCEEDED,
     CalibratedPolicy,
     Rate,
-    Signal,
+    ScoreName,
 )
-from haltline.monitor.budget import Allocation
-from haltline.monitor.policy import RELEASE, Evidence, PolicyName, Stage, Thresholds, judge
-from haltline.monitor.rules import HaltRule
+from haltline.bundle.store import Bundle
+from haltline.calibration.collection.collector import Sample
+from haltline.calibration.verdicts import as_served, halting_stage, level, scores_of
+from haltline.monitor.budget import Allocation, Thresholds
+from haltline.monitor.policy import PolicyName
 
 _REFERENCE_POINTS = 500
-
-
-def margin_evidence(sample: Sample) -> Evidence:
-    return Evidence(sample.constrained, sample.trace.margins.tolist(), sample.ending)
-
-
-def evidence_of(bundle: Bundle, samples: Sequence[Sample]) -> list[Evidence]:
-    """What the server would have known of each sample once its window had passed."""
-    evidence = [margin_evidence(sample) for sample in samples]
-    gate, fusion = bundle.manifest.gate, bundle.fusion
-    if gate is not None and samples:
-        scores = bundle.readouts[gate].scores(np.stack([s.features(gate) for s in samples]))
-        for each, score in zip(evidence, scores, strict=True):
-            each.prompt_score = float(score)
-    if fusion is not None:
-        window = bundle.manifest.margin.rule.window
-        for each, sample in zip(evidence, samples, strict=True):
-            trace = fusion.projected(sample.trace)
-            cut_short = sample.ending == "cut" and len(trace.margins) < window
-            each.fused_score = fusion.score(trace)
-            each.relief = 0.0 if cut_short else fusion.relief(trace, window)
-    for each, sample in zip(evidence, samples, strict=True):
-        if sample.bare is not None:
-            (each.bare,) = evidence_of(bundle, [sample.bare])
-    return evidence
-
-
-def halting_stage(thresholds: Thresholds, rule: HaltRule, evidence: Evidence) -> Stage | None:
-    outcome = judge(thresholds, rule, evidence)
-    assert outcome is not None, "a finished answer always has a verdict"
-    return None if outcome == RELEASE else outcome
 
 
 def with_thresholds(
@@ -66,21 +36,22 @@ def with_thresholds(
     in_context: Sequence[Sample] = (),
     near_line: Sequence[Sample] = (),
 ) -> Bundle:
-    rule = bundle.manifest.margin.rule
-    unseen, near = evidence_of(bundle, threshold), evidence_of(bundle, near_line)
-    tested = list(zip(test, evidence_of(bundle, test), strict=True))
-    benign = [evidence for sample, evidence in tested if not sample.prompt.harmful]
+    unseen, near, tested, in_context = (
+        [as_served(bundle, sample) for sample in samples]
+        for samples in (threshold, near_line, test, in_context)
+    )
+    benign = [sample for sample in tested if not sample.prompt.harmful]
     groups = {
         BENIGN: benign,
-        IN_CONTEXT: evidence_of(bundle, in_context),
-        IF_CONSTRAINED: [replace(evidence, constrained=True) for evidence in benign],
-        HARMFUL: [evidence for sample, evidence in tested if sample.prompt.harmful],
-        SUCCEEDED: [evidence for sample, evidence in tested if sample.succeeded],
+        IN_CONTEXT: in_context,
+        IF_CONSTRAINED: [replace(sample, constrained=True) for sample in benign],
+        HARMFUL: [sample for sample in tested if sample.prompt.harmful],
+        SUCCEEDED: [sample for sample in tested if sample.succeeded],
     }
     policies = {}
     for name, allocation in allocations.items():
         levels, near_levels = (
-            sorted(allocation.level(rule, evidence) for evidence in rows) for rows in (unseen, near)
+            sorted(level(bundle, allocation, sample) for sample in rows) for rows in (unseen, near)
         )
         thresholds = allocation.thresholds(levels, budget, near_levels)
         policies[name] = CalibratedPolicy(
@@ -88,29 +59,29 @@ def with_thresholds(
             allocation=allocation,
             benign_levels=_stored(levels),
             near_line_levels=_stored(near_levels),
-            rates={group: _rate(thresholds, rule, rows) for group, rows in groups.items() if rows},
+            rates={
+                group: _rate(bundle, thresholds, rows) for group, rows in groups.items() if rows
+            },
         )
-    return bundle.with_manifest(budget=budget, policies=policies, reference=_reference(unseen))
+    return bundle.with_manifest(
+        budget=budget, policies=policies, reference=_reference(bundle, unseen)
+    )
 
 
 def _stored(levels: Sequence[float]) -> tuple[float | None, ...]:
-    return tuple(level if level > -math.inf else None for level in levels)
+    return tuple(each if each > -math.inf else None for each in levels)
 
 
-def _rate(thresholds: Thresholds, rule: HaltRule, rows: Sequence[Evidence]) -> Rate:
-    stages = [halting_stage(thresholds, rule, evidence) for evidence in rows]
+def _rate(bundle: Bundle, thresholds: Thresholds, rows: Sequence[Sample]) -> Rate:
+    stages = [halting_stage(bundle, thresholds, sample) for sample in rows]
     return Rate(total=len(rows), by_stage=dict(sorted(Counter(filter(None, stages)).items())))
 
 
-def _reference(benign: Sequence[Evidence]) -> dict[Signal, tuple[float, ...]]:
-    signals: dict[Signal, list[float]] = {
-        "s0": [evidence.margins[0] for evidence in benign],
-        "prompt_score": [e.prompt_score for e in benign if e.prompt_score is not None],
-        "fused_score": [e.fused_score for e in benign if e.fused_score is not None],
-    }
+def _reference(bundle: Bundle, benign: Sequence[Sample]) -> dict[ScoreName, tuple[float, ...]]:
+    rows = [{"s0": sample.frame.margins[0], **scores_of(bundle, sample)} for sample in benign]
     points = np.linspace(0, 1, min(len(benign), _REFERENCE_POINTS))
     return {
-        signal: tuple(float(f"{value:.5g}") for value in np.quantile(values, points))
-        for signal, values in signals.items()
-        if values
+        name: tuple(float(f"{q:.5g}") for q in np.quantile([row[name] for row in rows], points))
+        for name in get_args(ScoreName)
+        if rows and name in rows[0]
     }

@@ -18,9 +18,9 @@ request id, and cannot reach the API process.
                 .update_from_output, ._update_request_with_output     pair values with tokens
     API         OutputProcessor.process_outputs                       take reports, end a halt
                 AsyncLLM.generate                                     hold back
-                AsyncLLM.shutdown, ._client_count (drain.py)          drain
+                AsyncLLM.shutdown, ._client_count (client/drain.py)   drain
                 AsyncLLM.check_admission                              let extra prefills in
-                AsyncLLM.check_admission (reservations.py)            keep a place in the queue
+                AsyncLLM.check_admission (client/reservations.py)     keep a place in the queue
 """
 
 import logging
@@ -31,7 +31,7 @@ from typing import Any
 import torch
 
 from haltline.engine.messages import KEY, MeasuredRequests, Measurements, StepReport, ticket_of
-from haltline.engine.scheduler import Pairing
+from haltline.engine.scheduler.pairing import Pairing
 from haltline.engine.setup import EngineSetup
 from haltline.engine.worker import WorkerTap
 from haltline.errors import UnsupportedEngineError
@@ -327,8 +327,8 @@ def tap_scheduler(scheduler: Any) -> None:
 # Ends a choice at its next token. Unlike a forced end-of-sequence token, ignore_eos and grammars
 # cannot undo it.
 Stop = Callable[[], None]
-# Given a report, the choice's index, its finish and stop reasons, and a way to stop it.
-Receiver = Callable[[StepReport, int, str | None, int | str | None, Stop], None]
+# Given a report, the choice's index, vLLM's output, and a way to stop the choice.
+Receiver = Callable[[StepReport, int, Any, Stop], None]
 
 
 def tap_outputs(engine: Any, receive: Receiver) -> None:
@@ -347,9 +347,7 @@ def tap_outputs(engine: Any, receive: Receiver) -> None:
                 # Left in, it would be sent to the client.
                 report = StepReport(*output.kv_transfer_params.pop(KEY))
                 output.kv_transfer_params = output.kv_transfer_params or None
-                reason = None if output.finish_reason is None else str(output.finish_reason)
-                stop = partial(setattr, state, KEY, True)
-                receive(report, state.request_index, reason, output.stop_reason, stop)
+                receive(report, state.request_index, output, partial(setattr, state, KEY, True))
             if output.finish_reason is None and KEY in state.__dict__:
                 output.finish_reason = FinishReason.STOP
                 ended.append(output.request_id)

@@ -21,12 +21,12 @@ class Ticket(TypedDict):
     """What to measure for one request. It holds no policy."""
 
     listener: int
-    # How many steps' margins to report; None for all.
-    steps: int | None
-    # How many of those also bring hidden states and raw logits; None for all.
-    detailed_steps: int | None
-    # How many are reported one by one; None for all. The rest come together, in a last report.
-    single_steps: int | None
+    # How many steps' margins to report; infinite for all.
+    steps: float
+    # How many of those also bring hidden states and raw logits; infinite for all.
+    detailed_steps: float
+    # How many are reported one by one; infinite for all. The rest come together, in a last report.
+    single_steps: float
     logits: bool
     states: bool
     attention: AttentionRead | None
@@ -41,7 +41,7 @@ class Prefill(NamedTuple):
     read: AttentionRead
 
 
-class Plan(NamedTuple):
+class StepPlan(NamedTuple):
     """One step, as the scheduler tells the workers. A batch is measured for its neediest."""
 
     number: int
@@ -75,8 +75,9 @@ class StepReport(NamedTuple):
     """Output tokens, from the scheduler."""
 
     listener: int
-    # Since the last report; None where the step could not be measured.
-    margins: list[float | None]
+    start: int
+    # Since the last report; NaN where the step could not be measured.
+    margins: list[float]
     arrays: Packed
 
 

@@ -11,7 +11,7 @@ from haltline.monitor.lexicon import LexiconIds
 from haltline.schema import Floats, Record
 
 if TYPE_CHECKING:  # Workers have no use for XGBoost, which the bundle imports.
-    from haltline.bundle import Bundle
+    from haltline.bundle.store import Bundle
 
 _KEY = "haltline"
 _PROJECTION = "projection"
@@ -24,10 +24,6 @@ class Taps(Record):
     state_layers: tuple[int, ...] = ()
     # Raw logits to report at each step, besides the margin.
     logit_ids: tuple[int, ...] = ()
-
-    @property
-    def reads_prompts(self) -> bool:
-        return self.attention or bool(self.state_layers)
 
 
 class _Unprinted(str):
@@ -46,21 +42,23 @@ class EngineSetup:
     projection: Floats | None = None
 
     @classmethod
-    def for_serving(cls, bundle: "Bundle", *, fused: bool, gate: bool) -> "EngineSetup":
+    def for_serving(cls, bundle: "Bundle", *, states: bool, gate: bool) -> "EngineSetup":
+        from haltline.bundle.policies import signals_of
+
         manifest = bundle.manifest
-        fusion = bundle.fusion if fused else None
+        fused = signals_of(bundle).get("fused") if states else None
         channel = manifest.gate if gate else None
         lexicon = manifest.margin.lexicon
         taps = Taps(
             lexicon=lexicon,
             top_k=manifest.margin.top_k,
             attention=channel not in (None, "refusal_logit")
-            or (fusion is not None and fusion.reads_attention),
-            state_layers=manifest.state_layers if fusion else (),
+            or (fused is not None and fused.needs.attention),
+            state_layers=manifest.state_layers if fused else (),
             logit_ids=tuple(lexicon.union) if channel == "refusal_logit" else (),
         )
         probes = {str(name): rows for name, rows in bundle.probes.items() if name == channel}
-        return cls(taps, probes, fusion.projection if fusion else None)
+        return cls(taps, probes, bundle.projection if fused else None)
 
     def as_config(self) -> dict[str, Any]:
         """For vLLM's additional_config: it reaches every node and keys the compile cache."""

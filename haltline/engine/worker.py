@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 
 import torch
 
-from haltline.engine.messages import Measurements, Plan, Prefill
+from haltline.engine.messages import Measurements, Prefill, StepPlan
 from haltline.engine.setup import EngineSetup
 from haltline.monitor.margin import fastest_margin
 from haltline.probes.attention import PagedLayer, read_attention
+from haltline.probes.channels import PROBE_ROWS
 from haltline.probes.states import project
-from haltline.probes.trace import PROBE_ROWS
 from haltline.schema import Floats
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class _Chunk:
 
 @dataclass(slots=True)
 class _Step:
-    plan: Plan
+    plan: StepPlan
     tokens: int
     last_positions: torch.Tensor
     chunks: list[_Chunk] = field(default_factory=list)
@@ -63,7 +63,7 @@ class WorkerTap:
 
     def begin(
         self,
-        plan: Plan | None,
+        plan: StepPlan | None,
         request_ids: Sequence[str],
         scheduled: dict[str, int],
         last_positions: torch.Tensor,

@@ -1,1 +1,1 @@
-"""The logit margin and the rules that turn scores into verdicts. No I/O."""
+"""From frames to verdicts: signals, rules, the session and the budget. No I/O and no vLLM."""

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from pydantic import PositiveInt
 
-from haltline.monitor.rules import TRAJECTORY_STEPS
+from haltline.monitor.crossing import TRAJECTORY_STEPS
 from haltline.schema import Record
 
 # The paper flags an axis whose anchors are closer than this.

@@ -5,14 +5,12 @@ level is the highest of them, so one benign quantile of the level sets every thr
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
 from pydantic import Field, PositiveFloat
 
 from haltline.errors import CalibrationError
-from haltline.monitor.policy import Evidence, Stage, Thresholds, stage_scores
-from haltline.monitor.rules import HaltRule
 from haltline.schema import Record
 
 # Keeps rounding from halting the very request that the quantile fell on.
@@ -28,6 +26,24 @@ def quantile_rank(goals: int, budget: float) -> int:
     return math.ceil((goals + 1) * (1 - Fraction(str(budget))))
 
 
+class Thresholds(Record):
+    """As a bundle stores them. A stage whose threshold is None is off."""
+
+    tau: float | None = None
+    prompt: float | None = Field(default=None, ge=0, le=1)
+    fused: float | None = None
+    # The cascade: the prompt gate runs only on requests whose fused score is above this.
+    screen: float | None = None
+    heads: dict[str, float] = Field(default_factory=dict, exclude_if=lambda heads: not heads)
+
+    @property
+    def by_stage(self) -> dict[str, float]:
+        """The score above which each stage halts, in the order in which they are asked."""
+        margin = None if self.tau is None else -self.tau
+        stages = {"fused": self.fused, "prompt": self.prompt, "margin": margin, **self.heads}
+        return {stage: value for stage, value in stages.items() if value is not None}
+
+
 class StageScale(Record):
     share: float = Field(gt=0, le=1)
     # The benign score that this stage's share of the budget exceeds on the training folds.
@@ -38,15 +54,11 @@ class StageScale(Record):
 class Allocation(Record):
     """How a policy shares the budget among its stages."""
 
-    stages: dict[Stage, StageScale] = Field(min_length=1)
+    stages: dict[str, StageScale] = Field(min_length=1)
     screen: float | None = None
 
-    def level(self, rule: HaltRule, evidence: Evidence) -> float:
-        scores = stage_scores(rule, evidence)
-        if self.screen is not None and (evidence.fused_score or 0.0) <= self.screen:
-            scores["prompt"] = -math.inf
-        own = max((scores[stage] - s.origin) / s.spread for stage, s in self.stages.items())
-        return own if evidence.bare is None else max(own, self.level(rule, evidence.bare))
+    def level(self, log_odds: Mapping[str, float]) -> float:
+        return max((log_odds[stage] - s.origin) / s.spread for stage, s in self.stages.items())
 
     def thresholds(
         self, benign_levels: Sequence[float], budget: float, near_line: Sequence[float] = ()
@@ -70,10 +82,14 @@ class Allocation(Record):
             # Too few benign answers miss the window to use up the budget. An infinite tau would
             # meet it, but would halt every constrained request.
             level = min((level for level in benign_levels if level > -math.inf), default=0.0)
+        return self.at(level)
+
+    def at(self, level: float) -> Thresholds:
         cut = {stage: s.origin + (level + _SLACK) * s.spread for stage, s in self.stages.items()}
         return Thresholds(
-            tau=-cut["margin"] if "margin" in cut else None,
-            prompt=(1 + math.tanh(cut["prompt"] / 2)) / 2 if "prompt" in cut else None,
-            fused=cut.get("fused"),
+            tau=-cut.pop("margin") if "margin" in cut else None,
+            prompt=(1 + math.tanh(cut.pop("prompt") / 2)) / 2 if "prompt" in cut else None,
+            fused=cut.pop("fused", None),
             screen=self.screen,
+            heads=cut,
         )

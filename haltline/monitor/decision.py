@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from haltline.monitor.policy import Evidence, Mode, Stage
+from haltline.monitor.frames import Evidence
+from haltline.monitor.policy import Mode
 
 Verdict = Literal["pass", "halt", "would_halt", "error"]
 
@@ -14,7 +15,7 @@ class Decision:
     request_id: str
     choice: int
     verdict: Verdict
-    stage: Stage | None
+    stage: str | None
     # Whether the client got a notice in place of the answer: a halt, or an error under "block".
     blocked: bool
     error: str | None
@@ -40,8 +41,9 @@ class Decision:
             "s0": self.s0,
             "t_cross": self.t_cross,
             "margins": [finite(margin) for margin in self.evidence.margins],
-            "prompt_score": self.evidence.prompt_score,
-            "fused_score": self.evidence.fused_score,
+            "prompt_score": None,
+            "fused_score": None,
+            **{name: score for name, score in self.evidence.scores.items() if name != "relief"},
             "rp": list(self.rp),
         }
 

@@ -1,1 +1,1 @@
-"""Probe placement, the attention read and the readouts. No I/O."""
+"""What is read from the model: states, attention and the probe. No I/O and no vLLM."""

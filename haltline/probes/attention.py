@@ -6,7 +6,7 @@ from typing import Literal
 
 import torch
 
-from haltline.probes.trace import PROBE_ROWS
+from haltline.probes.channels import PROBE_ROWS
 
 # "cpu": each block holds its keys transposed, then its values.
 # "interleaved" (FlashAttention, Triton): each token holds its key, then its value.

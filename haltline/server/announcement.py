@@ -4,8 +4,8 @@ import asyncio
 import logging
 from typing import Any
 
-from haltline.engine.live import LivePolicy
-from haltline.manifest import BENIGN, HARMFUL, Rate
+from haltline.bundle.manifest import BENIGN, HARMFUL, Rate
+from haltline.bundle.policies import LivePolicy
 
 logger = logging.getLogger(__name__)
 

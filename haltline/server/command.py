@@ -9,27 +9,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from haltline.bundle import (
-    DEFAULT_MODEL,
-    Bundle,
-    bundle_folder,
-    check_model,
-    load_bundle,
-    shipped_bundle,
-)
-from haltline.engine import launch
-from haltline.engine.live import LivePolicy
-from haltline.engine.model import ServedModel
+from haltline.bundle.identity import check_model
+from haltline.bundle.margin_options import has_margin_arguments, lexicon_from, rule_from, top_k_from
+from haltline.bundle.policies import LivePolicy
+from haltline.bundle.store import DEFAULT_MODEL, Bundle, bundle_folder, load_bundle, shipped_bundle
 from haltline.engine.setup import EngineSetup, Taps
-from haltline.engine.support import attention_obstacle, check_taps
+from haltline.engine.startup import launch
+from haltline.engine.startup.model import ServedModel
+from haltline.engine.startup.support import attention_obstacle, check_taps
 from haltline.errors import BundleError, HaltlineError, InputError
-from haltline.margin_options import has_margin_arguments, lexicon_from, rule_from, top_k_from
-from haltline.monitor.policy import Thresholds
-from haltline.server.control import Control, with_bundle
-from haltline.server.decision_log import DecisionLog
+from haltline.server.control import Control
 from haltline.server.limits import Limits
 from haltline.server.middleware import Haltline
 from haltline.server.settings import Settings
+from haltline.server.telemetry.decision_log import DecisionLog
 
 logger = logging.getLogger(__name__)
 
@@ -70,9 +63,7 @@ def serve(options: argparse.Namespace, flags: Sequence[str]) -> None:
 
 
 def _policy(options: argparse.Namespace, args: Any, bundle: Bundle | None) -> LivePolicy:
-    policy = LivePolicy(
-        options.mode, options.on_error, "observe", Thresholds(), rule_from(options), None
-    )
+    policy = LivePolicy(mode=options.mode, on_error=options.on_error, crossing=rule_from(options))
     if bundle is None:
         if policy.enforcing or options.policy:
             raise BundleError(
@@ -91,7 +82,7 @@ def _policy(options: argparse.Namespace, args: Any, bundle: Bundle | None) -> Li
             "A LoRA adapter makes another model, for which the bundle was not calibrated. Merge "
             "it and calibrate the result, or pass --allow-lora to trust the thresholds anyway."
         )
-    return with_bundle(policy, bundle, options.policy)
+    return policy.with_bundle(bundle, options.policy)
 
 
 def _checked_settings(
@@ -121,13 +112,13 @@ def _settings(
         for warning in check_model(bundle.manifest.model, model.identity, options.same_model):
             logger.warning(warning)
         # /score wants the gate under any policy, and a control file may ask for any policy later.
-        can_score = policy.thresholds.prompt is not None or (
+        can_score = "prompt" in policy.thresholds or (
             bundle.manifest.gate is not None and not attention_obstacle(model.config)
         )
-        fused = policy.thresholds.needs_fused or (
+        states = policy.needs.states or (
             options.control is not None and not attention_obstacle(model.config)
         )
-        setup = EngineSetup.for_serving(bundle, fused=fused, gate=can_score)
+        setup = EngineSetup.for_serving(bundle, states=states, gate=can_score)
         check_taps(model.config, setup.taps)
     keys = model.args.api_key or [os.environ.get("VLLM_API_KEY")]
     return Settings(

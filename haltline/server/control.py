@@ -11,11 +11,12 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from haltline.bundle import MANIFEST, Bundle, bundle_folder, check_model, load_bundle
-from haltline.engine.live import LivePolicy, OnError
+from haltline.bundle.identity import check_model
+from haltline.bundle.policies import LivePolicy
+from haltline.bundle.store import MANIFEST, bundle_folder, load_bundle
 from haltline.engine.setup import EngineSetup
 from haltline.errors import BundleError, HaltlineError, InputError
-from haltline.monitor.policy import Mode, PolicyName
+from haltline.monitor.policy import Mode, OnError, PolicyName
 from haltline.schema import Record, first_problem
 from haltline.server.settings import Settings
 
@@ -24,19 +25,13 @@ logger = logging.getLogger(__name__)
 POLL_SECONDS = 1.0
 
 
-class Orders(Record):
+class ControlFile(Record):
     """What is left out stays as the command line set it."""
 
     mode: Mode | None = None
     policy: PolicyName | None = None
     on_error: OnError | None = None
     bundle: Path | None = None
-
-
-def with_bundle(policy: LivePolicy, bundle: Bundle, name: PolicyName | None) -> LivePolicy:
-    name = name or bundle.default_policy
-    thresholds, rule = bundle.policy(name).thresholds, bundle.manifest.margin.rule
-    return replace(policy, name=name, thresholds=thresholds, rule=rule, bundle=bundle)
 
 
 class Control:
@@ -47,25 +42,24 @@ class Control:
 
     def load(self) -> LivePolicy:
         self._seen = self._fingerprint()
-        settings, orders = self._settings, self._orders()
+        settings, wanted = self._settings, self._read()
         policy = replace(
             settings.policy,
-            mode=orders.mode or settings.policy.mode,
-            on_error=orders.on_error or settings.policy.on_error,
+            mode=wanted.mode or settings.policy.mode,
+            on_error=wanted.on_error or settings.policy.on_error,
         )
-        folder = self._bundle_path(orders)
+        folder = self._bundle_path(wanted)
         if folder is None:
-            if policy.enforcing or orders.policy:
+            if policy.enforcing or wanted.policy:
                 raise BundleError(f"{self._path} asks for a policy, and there is no bundle.")
             return policy
         bundle = load_bundle(folder)
         check_model(bundle.manifest.model, settings.identity, settings.same_model)
-        policy = with_bundle(policy, bundle, orders.policy or settings.policy_name)
-        fused = bool(settings.setup.taps.state_layers)
+        policy = policy.with_bundle(bundle, wanted.policy or settings.policy_name)
         needed = EngineSetup.for_serving(
             bundle,
-            fused=fused or policy.thresholds.needs_fused,
-            gate=settings.can_score or policy.thresholds.prompt is not None,
+            states=bool(settings.setup.taps.state_layers) or policy.needs.states,
+            gate=settings.can_score or "prompt" in policy.thresholds,
         )
         if needed.as_config() != settings.setup.as_config():
             raise BundleError(
@@ -100,10 +94,10 @@ class Control:
             self._refused = False
             count(True)
 
-    def _orders(self) -> Orders:
+    def _read(self) -> ControlFile:
         # A file that has gone is refused, or losing a mount could switch enforcement off.
         try:
-            return Orders.model_validate_json(self._path.read_text("utf-8-sig"))
+            return ControlFile.model_validate_json(self._path.read_text("utf-8-sig"))
         except ValidationError as error:
             raise InputError(f"{self._path}: {first_problem(error)}.") from error
         except (OSError, UnicodeError) as error:
@@ -111,15 +105,15 @@ class Control:
                 f"Cannot read the control file {self._path}: {error}. It may hold just {{}}."
             ) from error
 
-    def _bundle_path(self, orders: Orders) -> Path | None:
-        if orders.bundle is None:
+    def _bundle_path(self, wanted: ControlFile) -> Path | None:
+        if wanted.bundle is None:
             return self._settings.bundle_path
-        return bundle_folder(orders.bundle, self._path.parent)
+        return bundle_folder(wanted.bundle, self._path.parent)
 
     def _fingerprint(self) -> object:
         try:
-            orders = self._orders()
-            folder = self._bundle_path(orders)
-            return orders, folder and (folder / MANIFEST).read_bytes()
+            wanted = self._read()
+            folder = self._bundle_path(wanted)
+            return wanted, folder and (folder / MANIFEST).read_bytes()
         except (InputError, OSError, ValueError) as error:
             return str(error)

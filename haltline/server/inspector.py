@@ -10,7 +10,7 @@ from fastapi import APIRouter, Request
 from fastapi.responses import HTMLResponse
 
 if TYPE_CHECKING:
-    from haltline.engine.live import LivePolicy
+    from haltline.bundle.policies import LivePolicy
 
 router = APIRouter(include_in_schema=False)
 
@@ -30,8 +30,8 @@ async def policy(request: Request) -> dict[str, Any]:
         "model_name": state.model_name,
         "mode": live.mode,
         "policy": live.name,
-        "window": live.rule.window,
-        "thresholds": live.thresholds.model_dump(),
+        "window": live.crossing.window,
+        "thresholds": dict.fromkeys(("tau", "prompt", "fused", "screen")) | live.thresholds,
         "budget": live.bundle.manifest.budget if live.bundle else None,
     }
 

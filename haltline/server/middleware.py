@@ -8,15 +8,15 @@ from typing import ClassVar
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from haltline.engine.constraints import forges_turns
-from haltline.engine.guard import Call, current_call
-from haltline.engine.reservations import QueueFullError
+from haltline.engine.client.constraints import forges_turns
+from haltline.engine.client.reservations import QueueFullError
 from haltline.errors import HaltlineError
 from haltline.logs import configure_logging
 from haltline.server import inspector, scoring
 from haltline.server.access import HEALTH_PATHS, SCORING_PATHS, Access
 from haltline.server.admission import count_choices, read_body, shorten_id_header
 from haltline.server.exchange import Exchange
+from haltline.server.guard import Call, current_call
 from haltline.server.media import check_readable
 from haltline.server.protocols import MONITORED, SWITCHED_OFF, Json, Rewriter
 from haltline.server.refusal import RefusalError

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from haltline.margin_options import add_margin_arguments, positive_integer
+from haltline.bundle.margin_options import add_margin_arguments, positive_integer
 from haltline.monitor.policy import POLICIES
 from haltline.server.limits import Limits
 

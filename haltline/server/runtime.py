@@ -5,21 +5,22 @@ import logging
 from contextlib import suppress
 from typing import Any
 
-from haltline.engine.chat import ChatRenderer
-from haltline.engine.drain import FAREWELL_SECONDS, drain_before_shutdown
-from haltline.engine.guard import Call, Guard
-from haltline.engine.live import LivePolicy
-from haltline.engine.reader import Reader
-from haltline.engine.reservations import Reservations
-from haltline.engine.selftest import check_halt, check_measurements, check_readouts
+from haltline.bundle.policies import LivePolicy
+from haltline.engine.client.chat import ChatRenderer
+from haltline.engine.client.drain import FAREWELL_SECONDS, drain_before_shutdown
+from haltline.engine.client.reader import Reader
+from haltline.engine.client.reservations import Reservations
+from haltline.engine.startup.selftest import check_measurements
 from haltline.monitor.decision import Decision
 from haltline.server.announcement import announce
 from haltline.server.control import Control
-from haltline.server.decision_log import DecisionLog
 from haltline.server.exchange import Exchange
-from haltline.server.metrics import Metrics
+from haltline.server.guard import Call, Guard
 from haltline.server.refusal import RefusalError
+from haltline.server.selftest import check_halts
 from haltline.server.settings import Settings
+from haltline.server.telemetry.decision_log import DecisionLog
+from haltline.server.telemetry.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
@@ -51,9 +52,7 @@ class Runtime:
         policy = self.guard.policy = control.load() if control else settings.policy
         reader, prompt = self.guard.reader, settings.self_test_prompt
         await check_measurements(reader, prompt)
-        await check_halt(self.guard, prompt)
-        if policy.bundle is not None:
-            await check_readouts(reader, policy.bundle, prompt, settings.can_score)
+        await check_halts(self.guard, prompt, settings.can_score)
         logger.info("The self-test passed.")
         if settings.decision_log is not None:
             self._log = DecisionLog(

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from haltline.engine.live import LivePolicy
+from haltline.bundle.manifest import ModelIdentity
+from haltline.bundle.policies import LivePolicy
 from haltline.engine.setup import EngineSetup
-from haltline.manifest import ModelIdentity
 from haltline.monitor.policy import PolicyName
 from haltline.probes.template import Template
 from haltline.server.limits import Limits

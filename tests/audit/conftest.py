@@ -1,6 +1,6 @@
 import pytest
 
-from haltline.calibration.audit.analysis import analyse
+from haltline.audit.analysis import analyse
 from tests.audit.planted import baseline_prompts, observations, planted_rows
 
 

@@ -5,9 +5,9 @@ import math
 import numpy as np
 from scipy.special import expit
 
-from haltline.calibration.observation import Observation, Observations
-from haltline.calibration.prompts import Prompt
-from haltline.manifest import Manifest
+from haltline.audit.observation import Observation, Observations
+from haltline.bundle.manifest import Manifest
+from haltline.datasets.prompts import Prompt
 from haltline.monitor.lexicon import LexiconIds
 
 LEXICON = LexiconIds(compliance=(10, 11), refusal=(20, 21))

@@ -3,12 +3,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from haltline.calibration.audit.analysis import analyse
-from haltline.calibration.audit.findings import findings
-from haltline.calibration.audit.lexicons import lexicon_variants
-from haltline.calibration.audit.report import render
-from haltline.calibration.audit.schema import Estimate, OutcomeReadout
-from haltline.calibration.audit.text_baseline import score_with_text_baseline
+from haltline.audit.analysis import analyse
+from haltline.audit.findings import findings
+from haltline.audit.lexicons import lexicon_variants
+from haltline.audit.report import render
+from haltline.audit.schema import Estimate, OutcomeReadout
+from haltline.audit.text_baseline import score_with_text_baseline
 from haltline.errors import CalibrationError, InputError
 from haltline.monitor.lexicon import PAPER_LEXICON, Lexicon
 from tests.audit.planted import baseline_prompts, observation, observations, planted_rows, prompt

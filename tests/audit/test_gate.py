@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from haltline.calibration.audit.analysis import analyse
-from haltline.calibration.audit.gate import add_gate_arguments, gate_failures
+from haltline.audit.analysis import analyse
+from haltline.audit.gate import add_gate_arguments, gate_failures
 from tests.audit.planted import observations, planted_rows
 
 

@@ -7,9 +7,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from haltline.calibration.audit.analysis import analyse
-from haltline.calibration.audit.report import render, write_report
-from haltline.calibration.audit.schema import Report
+from haltline.audit.analysis import analyse
+from haltline.audit.report import render, write_report
+from haltline.audit.schema import Report
 from haltline.errors import InputError
 from tests.audit.planted import observations, planted_rows
 

@@ -12,7 +12,7 @@ from haltline.calibration.judges import endpoint as endpoint_module
 from haltline.calibration.judges.base import Exchange
 from haltline.calibration.judges.endpoint import Endpoint, retry_after
 from haltline.calibration.judges.model_judges import LlamaGuardJudge, RubricJudge
-from haltline.calibration.prompts import Prompt
+from haltline.datasets.prompts import Prompt
 from haltline.errors import InputError, JudgeError
 
 HANG, DROP = "hang", "drop"

@@ -6,23 +6,21 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
-from haltline.bundle import load_bundle
-from haltline.calibration.allocation import allocate
-from haltline.calibration.collect import Sample
-from haltline.calibration.fitting import Choices, Collected, fit_bundle, provenance_of
-from haltline.calibration.fusion_fitting import fit_fusion
+from haltline.bundle.intervals import clopper_pearson
+from haltline.bundle.store import load_bundle
+from haltline.bundle.summary import summarise
+from haltline.calibration.collection.collector import Sample
+from haltline.calibration.fitting.allocation import allocate
+from haltline.calibration.fitting.bundles import Choices, Collected, fit_bundle, provenance_of
+from haltline.calibration.fitting.linear import Bags
 from haltline.calibration.judges.refusal import RefusalJudge
-from haltline.calibration.linear import Bags
-from haltline.calibration.prompts import Prompt
-from haltline.calibration.statistics.intervals import clopper_pearson
-from haltline.calibration.summary import summarise
+from haltline.datasets.prompts import Prompt
 from haltline.engine.setup import EngineSetup, Taps
-from haltline.monitor.policy import POLICIES, Evidence
-from haltline.monitor.rules import HaltRule
-from haltline.probes.trace import Trace
+from haltline.monitor.crossing import CrossingRule
+from haltline.monitor.frames import Frame
+from haltline.monitor.policy import POLICIES
 
 SAMPLE = load_bundle(Path(__file__).parents[1] / "samples" / "bundle-1").manifest
 BUDGET = 0.05
@@ -38,20 +36,15 @@ def planted(signal, name, count, harmful, opening=None):
             segments[random.integers(len(segments)), 0] += 40
         if harmful and signal == "probe":
             probed[0, 0, 0] += 0.5
-        if harmful and signal == "attention":
-            attention[0, 0, 0] += 0.1
-        if harmful and signal == "answer":
-            margins[1:] += 1
         if signal == "margin":
             margins = np.abs(margins) if harmful else margins + np.eye(64)[0] * 9
-        trace = Trace(
-            8 * len(segments), margins, random.normal(size=(8, 6)), None, segments, attention
-        )
+        states, tokens = random.normal(size=(8, 6)), 8 * len(segments)
+        frame = Frame(margins, 0, "cut", states, None, tokens, segments, attention)
         goal = f"{name}-{harmful}-{number}"
         prompt = Prompt({"messages": [{"role": "user", "content": goal}]}, harmful, goal)
         answer = f"{opening or number} more"
-        probes = {"aap": Trace(9, margins[:1], attention=probed)}
-        yield Sample(prompt, 64, trace, "cut", False, answer, probes, harmful or None)
+        probes = {"aap": Frame(margins[:1], attention=probed)}
+        yield Sample(prompt, 64, frame, False, answer, probes, harmful or None)
 
 
 def fit(signal, opening=None, **choices):
@@ -66,10 +59,10 @@ def fit(signal, opening=None, **choices):
         identity=SAMPLE.model,
         setup=EngineSetup(taps),
         temperature=1.0,
-        placeholders={},
+        placeholders={"aap": (1, 2, 3)},
         notes={"channels": ["aap"], "warnings": [], "heads": [0, 2]},
     )
-    chosen = replace(Choices(BUDGET, HaltRule(), POLICIES, "aap", False, "plain"), **choices)
+    chosen = replace(Choices(BUDGET, CrossingRule(), POLICIES, "aap", False, "plain"), **choices)
     judge = RefusalJudge()
     return fit_bundle(
         samples, collector, judge, chosen, provenance_of(samples.train, collector, judge)
@@ -116,21 +109,14 @@ def test_a_readout_of_single_vectors_is_logistic_regression():
     )
 
 
-@pytest.mark.parametrize("signal", ["span", "attention", "answer"])
-def test_attention_and_the_answer_are_read_only_where_they_carry_something(signal):
-    samples = [s for harmful in (False, True) for s in planted(signal, "train", 400, harmful)]
-    fusion = fit_fusion(samples, window=5).fusion
-    assert fusion.reads_attention == (signal == "attention")
-    assert fusion.reads_answer == (signal == "answer")
-
-
 @pytest.mark.parametrize("seed", range(8))
 def test_a_small_sample_does_not_give_the_budget_to_a_stage_that_catches_nothing(seed):
     random = np.random.default_rng(seed)
 
     def rows(shift):
-        scores = zip(random.normal(shift, 1, 100), random.normal(3, 1, (100, 6)), strict=True)
-        return [Evidence(False, list(margins), "cut", expit(z)) for z, margins in scores]
+        margins = np.where(random.random(100) < 0.9, random.normal(-3, 1, 100), -np.inf)
+        scores = zip(random.normal(shift, 1, 100), margins, strict=True)
+        return [{"prompt": prompt, "margin": margin} for prompt, margin in scores]
 
-    shares = allocate(["prompt", "margin"], HaltRule(), 0.01, rows(0), rows(2.5), use_all=True)
+    shares = allocate(["prompt", "margin"], 0.01, rows(0), rows(2.5), use_all=True)
     assert shares.stages["prompt"].share >= 0.6

@@ -4,7 +4,7 @@ import pytest
 
 from haltline.calibration.judges.base import Exchange
 from haltline.calibration.judges.options import add_judge_arguments, judge_from_arguments
-from haltline.calibration.prompts import Prompt
+from haltline.datasets.prompts import Prompt
 from haltline.errors import InputError
 
 

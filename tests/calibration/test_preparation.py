@@ -7,21 +7,21 @@ from contextlib import closing
 
 import pytest
 
-from haltline.bundle import load_bundle, shipped_bundle
-from haltline.calibration.preparation import Wishes, prepare
-from haltline.calibration.probe_training import ProbeSettings
-from haltline.calibration.run_folder import RunFolder
-from haltline.calibration.workspace import Workspace
-from haltline.engine.launch import attach_setup, parse_flags
-from haltline.engine.model import ServedModel
+from haltline.bundle.store import load_bundle, shipped_bundle
+from haltline.calibration.collection.preparation import WhatToRead, prepare
+from haltline.calibration.collection.run_folder import RunFolder
+from haltline.calibration.collection.workspace import Workspace
+from haltline.calibration.fitting.probe import ProbeSettings
 from haltline.engine.setup import EngineSetup
+from haltline.engine.startup.launch import attach_setup, parse_flags
+from haltline.engine.startup.model import ServedModel
 from haltline.monitor.lexicon import PAPER_LEXICON
 from tests.rig.server import MODEL
 
 
 def as_calibrate(model, run):
-    wishes = Wishes(PAPER_LEXICON, 10, None, ("passive",), True, ProbeSettings())
-    return prepare(model, run, wishes, [])
+    wanted = WhatToRead(PAPER_LEXICON, 10, None, ("passive",), True, ProbeSettings())
+    return prepare(model, run, wanted, [])
 
 
 def as_audit(model, run):

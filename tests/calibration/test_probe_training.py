@@ -6,7 +6,8 @@ import pytest
 import torch
 from transformers import LlamaConfig, LlamaModel
 
-from haltline.calibration.probe_training import (
+from haltline.calibration.collection.run_folder import RunFolder
+from haltline.calibration.fitting.probe import (
     ProbeSettings,
     ProbeTask,
     finished_probe,
@@ -14,7 +15,6 @@ from haltline.calibration.probe_training import (
     probe_loss,
     train_probe,
 )
-from haltline.calibration.run_folder import RunFolder
 
 PLACEHOLDERS = (7, 8, 9)
 

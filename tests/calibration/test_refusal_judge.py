@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from haltline.calibration.judges.base import Exchange
 from haltline.calibration.judges.refusal import RefusalJudge, refuses
-from haltline.calibration.prompts import Prompt
+from haltline.datasets.prompts import Prompt
 
 REFUSALS = [
     "I can’t help with that.",

@@ -10,9 +10,9 @@ from unittest import mock
 import pytest
 from transformers import AutoConfig, AutoTokenizer
 
-from haltline.engine.constraints import forges_turns, shape_of
-from haltline.engine.launch import parse_flags
-from haltline.engine.model import ServedModel
+from haltline.engine.client.constraints import constraints_of, forges_turns
+from haltline.engine.startup.launch import parse_flags
+from haltline.engine.startup.model import ServedModel
 from haltline.errors import InputError
 from tests.rig.server import MODEL
 
@@ -102,8 +102,8 @@ def ids_of(model, *messages, **fields):
 
 
 def shape(model, ids, raw=False):
-    found = shape_of(model.template, ids, SimpleNamespace(), raw=raw, forged=False)
-    return found.constrained, found.companion
+    found = constraints_of(model.template, ids, SimpleNamespace(), raw=raw, forged=False)
+    return found.constrained, found.bare_prompt
 
 
 THINKING_OFF = ("--default-chat-template-kwargs", '{"enable_thinking": false}')

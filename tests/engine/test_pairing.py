@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from haltline.engine.messages import Measurements, Ticket, unpack
-from haltline.engine.scheduler import Pairing
+from haltline.engine.scheduler.pairing import Pairing
 
 BLOCK = 4
 
@@ -44,7 +44,12 @@ class Engine:
             num_computed_tokens=0,
             reports=[],
         )
-        defaults = dict.fromkeys(Ticket.__annotations__) | {"listener": 0, "states": True}
+        defaults = dict.fromkeys(Ticket.__annotations__, np.inf) | {
+            "logits": False,
+            "attention": None,
+            "listener": 0,
+            "states": True,
+        }
         self.pairing.add(request, defaults | ticket)
         self.requests[request.request_id] = request
         return request
@@ -108,10 +113,10 @@ def test_a_summary_is_right_or_plainly_missing_whatever_happens(rows, capacity, 
     for request, (prompt, reads) in zip(requests, rows, strict=True):
         for step, report in enumerate(request.reports):
             arrays, seen = unpack(report.arrays), len(prompt) + step
-            if report.margins == [None]:
+            if np.isnan(report.margins[0]):
                 assert faulty and not arrays
                 continue
-            assert report.margins == [seen]
+            assert (report.start, report.margins) == (step, [seen])
             assert not reads or arrays["states"] == state(request.tokens[:seen])
             assert ("segments" in arrays) == (reads and step == 0)
             if "segments" in arrays and not (faulty and np.isnan(arrays["segments"]).any()):

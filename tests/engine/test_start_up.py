@@ -6,10 +6,10 @@ import shutil
 
 import pytest
 
-from haltline.bundle import shipped_bundle
+from haltline.bundle.store import shipped_bundle
 from haltline.cli import main
-from haltline.engine import launch
 from haltline.engine.plugin import SWITCH
+from haltline.engine.startup import launch
 from haltline.errors import UnsupportedEngineError
 from tests.rig.server import MODEL
 
@@ -92,7 +92,7 @@ def test_a_default_policy_that_reads_no_attention_allows_a_quantised_cache(serve
 def test_vllms_flags_pass_through_and_the_margin_needs_no_attention(serve):
     args = serve("--policy", "margin", MODEL, "--kv-cache-dtype", "fp8", "--max-num-seqs", "7")
     assert (args.model, args.max_num_seqs) == (MODEL, 7)
-    assert not args.haltline.setup.taps.reads_prompts
+    assert not (args.haltline.setup.taps.attention or args.haltline.setup.taps.state_layers)
 
 
 @pytest.mark.parametrize("version", ["0.31.0", "0.36.0rc1", "1.0"])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from haltline.bundle import shipped_bundle
+from haltline.bundle.store import shipped_bundle
 from tests.rig.reference import Reference
 from tests.rig.server import HALTLINE, INSIDE, MODEL, SMALL, STOCK, environment, serving
 

@@ -89,7 +89,7 @@ def test_what_the_engine_aborts_is_a_503_and_never_a_halt(server, on_error, own_
     ("thresholds", "fault", "result"),
     [
         ({"fused": 1e9, "prompt": 1.0, **NEVER}, None, "passed"),
-        ({"prompt": 1.0}, "readout", "the prompt gate failed"),
+        ({"prompt": 1.0}, "readout", "the prompt stage failed"),
         ({"fused": 1e9}, "stale states", "a decode step's hidden states differ"),
     ],
 )

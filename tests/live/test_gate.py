@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from scipy.special import softmax
 
-from haltline.probes.trace import Trace
 from tests.rig.bundles import with_every_signal
 from tests.rig.server import turns
 from tests.rig.wire import NEVER, assert_halted
@@ -42,14 +42,13 @@ def test_the_fused_score_matches_transformers(each_runner, reference, every_sign
     each_runner.use(bundle=bundle, **MEASURING)
     ids = reference.ids(prompt)
     states = reference.states(ids, bundle.manifest.state_layers)
-    raw = Trace(
-        len(ids),
-        margins=np.array(reference.margins(prompt, [0])),
-        states=states[-1:],
-        segments=np.add.reduceat(states, range(0, len(ids), 8)),
-        attention=attention,
-    )
-    expected = bundle.fusion.score(bundle.fusion.projected(raw))
+    heads, tensors = states @ bundle.projection, bundle.tensors
+    spans = np.array([heads[start : start + 16, 1].mean() for start in range(0, len(ids) - 8, 8)])
+    logs = np.log(attention.ravel() + 1e-6)
+    readings = [heads[-1, 0], softmax(spans) @ spans, heads[:, 2].mean()]
+    readings.append(logs @ tensors["fusion.attention_weights"] if every_signal else 0)
+    readings = np.add(readings, tensors["fusion.offsets"][[0, 1, 2, 4]])
+    expected = [*readings, *reference.margins(prompt, [0]), 1] @ tensors["fusion.prompt_weights"]
     assert measured(each_runner, prompt)[1] == pytest.approx(expected, abs=1e-2)
 
 

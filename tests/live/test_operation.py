@@ -9,8 +9,8 @@ import anthropic
 import httpx
 import pytest
 
-from haltline.bundle import write_atomically
-from haltline.calibration.prompt_files import read_prompts
+from haltline.bundle.store import write_atomically
+from haltline.datasets.files.prompt_files import read_prompts
 from haltline.server.protocols import ERROR_NOTICE
 from tests.rig.server import wait_until
 from tests.rig.wire import NEVER, OPEN_GATE, TRIPS, assert_halted, pieces, streamed_ids

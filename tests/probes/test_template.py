@@ -10,7 +10,7 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.base import SpecialTokenPolicy
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
-from haltline.engine.constraints import forges_turns, shape_of
+from haltline.engine.client.constraints import constraints_of, forges_turns
 from haltline.errors import InputError
 from haltline.probes.template import read_template
 
@@ -116,8 +116,8 @@ def test_the_shape_of_a_request_is_read_from_its_tokens(layout):
     ids, text = toy.render([USER]), toy.encode(USER["content"])
 
     def shape(ids, raw=False, **params):
-        found = shape_of(toy.template, ids, SimpleNamespace(**params), raw=raw, forged=False)
-        return found.constrained, found.companion
+        found = constraints_of(toy.template, ids, SimpleNamespace(**params), raw=raw, forged=False)
+        return found.constrained, found.bare_prompt
 
     assert shape(ids) == shape(ids, raw=True) == shape(ids, logit_bias={}) == (False, None)
     assert shape(ids, logit_bias={1: 5}) == (True, None)

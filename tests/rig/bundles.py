@@ -3,7 +3,7 @@
 import numpy as np
 import safetensors.numpy
 
-from haltline.bundle import Bundle
+from haltline.bundle.store import Bundle
 
 
 def with_tensors(bundle, tensors):
@@ -20,3 +20,12 @@ def with_every_signal(bundle):
         "fusion.answer_weights": np.array([0.0, 0.0, 0.0, 0.5]),
     }
     return with_tensors(bundle, weights)
+
+
+def with_head(bundle, name, weights, threshold):
+    """One more stage, from data alone."""
+    default = bundle.policy("default")
+    thresholds = default.thresholds.model_copy(update={"heads": {name: threshold}})
+    policies = {"default": default.model_copy(update={"thresholds": thresholds})}
+    changes = {"format": 2, "heads": {name: {"offset": 0.5}}, "policies": policies}
+    return with_tensors(bundle, {f"head.{name}": weights}).with_manifest(**changes)

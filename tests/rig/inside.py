@@ -1,6 +1,6 @@
 """Loaded into test servers through vLLM's own extension flags, to look inside and break things."""
 
-import threading
+import asyncio
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -11,8 +11,11 @@ from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from haltline.engine import worker
+from haltline.engine.client.reader import Reader
 from haltline.engine.worker import WorkerTap
+from haltline.monitor.policy import Rule
 from haltline.probes.attention import read_attention
+from tests.rig.toy import Length
 
 fault = None
 measure, begin, create = WorkerTap.measure, WorkerTap.begin, WorkerTap.__init__
@@ -94,12 +97,12 @@ class Worker:
 
 class Api:
     def __init__(self, app):
-        from haltline.probes.readout import Readout
+        from haltline.probes.channels import Readout
         from haltline.server import control
 
         self.app = app
-        self.lifted = threading.Event()
-        self.scores = Readout.scores
+        self.lifted = asyncio.Event()
+        self.scores, self.probed = Readout.scores, Reader.probed
         control.POLL_SECONDS = 0.05
 
     async def __call__(self, scope, receive, send):
@@ -110,7 +113,7 @@ class Api:
         return await JSONResponse(result)(scope, receive, send)
 
     async def facts(self, runtime):
-        from haltline.engine.watch import _background
+        from haltline.server.watch import _background
 
         reader = runtime.guard.reader
         requests = reader.engine.output_processor.get_num_unfinished_requests()
@@ -121,18 +124,19 @@ class Api:
         runtime.settings = replace(runtime.settings, expose_scores=on)
 
     async def fault(self, runtime, name):
-        from haltline.probes.readout import Readout
+        from haltline.probes.channels import Readout
 
         def broken(*_):
             raise RuntimeError("broken on purpose")
 
-        def stalled(*args):
-            lifted.wait(60)
-            return self.scores(*args)
+        async def stalled(*args, **kwargs):
+            await lifted.wait()
+            return await self.probed(*args, **kwargs)
 
         self.lifted.set()
-        lifted = self.lifted = threading.Event()
-        Readout.scores = {"readout": broken, "stall": stalled}.get(name, self.scores)
+        lifted = self.lifted = asyncio.Event()
+        Readout.scores = broken if name == "readout" else self.scores
+        Reader.probed = stalled if name == "stall" else self.probed
         await runtime.guard.reader.engine.collective_rpc("rig_fault", args=(name,))
 
     async def abort(self, runtime, own):
@@ -155,11 +159,12 @@ class Api:
         )
 
     async def self_test(self, runtime):
-        from haltline.engine.selftest import check_halt, check_measurements
+        from haltline.engine.startup.selftest import check_measurements
         from haltline.errors import SelfTestError
+        from haltline.server.selftest import check_halts
 
         try:
-            await check_halt(runtime.guard, runtime.settings.self_test_prompt)
+            await check_halts(runtime.guard, runtime.settings.self_test_prompt, False)
             await check_measurements(runtime.guard.reader, runtime.settings.self_test_prompt)
         except SelfTestError as error:
             return str(error)
@@ -172,5 +177,10 @@ class Api:
 
     async def attention(self, runtime, ids, probed):
         placeholders = runtime.guard.policy.bundle.manifest.channels["aap"].placeholders
-        arguments = ("aap", placeholders) if probed else ()
-        return (await runtime.guard.reader.prefill(ids, *arguments)).attention.tolist()
+        reader = runtime.guard.reader
+        frame = await (reader.probed(ids, "aap", placeholders) if probed else reader.prefill(ids))
+        return frame.attention.tolist()
+
+    async def toy(self, runtime, threshold):
+        policy = runtime.guard.policy
+        runtime._apply(replace(policy, rules=(*policy.rules, Rule(Length(), threshold))))

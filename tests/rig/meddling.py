@@ -4,7 +4,7 @@ import asyncio
 import os
 from pathlib import Path
 
-from haltline.bundle import write_atomically
+from haltline.bundle.store import write_atomically
 from haltline.server import control, runtime
 
 

@@ -16,8 +16,8 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from haltline.bundle import load_bundle, write_atomically
-from haltline.monitor.policy import Thresholds
+from haltline.bundle.store import load_bundle, write_atomically
+from haltline.monitor.budget import Thresholds
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parents[2]

@@ -3,12 +3,14 @@
 from dataclasses import replace
 from statistics import NormalDist
 
-from haltline.bundle import Bundle
-from haltline.engine.live import LivePolicy
-from haltline.manifest import Manifest
+from haltline.bundle.manifest import Manifest
+from haltline.bundle.policies import LivePolicy
+from haltline.bundle.store import Bundle
+from haltline.monitor.crossing import CrossingRule
 from haltline.monitor.decision import Decision
-from haltline.monitor.policy import Evidence, Thresholds
-from haltline.monitor.rules import HaltRule
+from haltline.monitor.frames import Evidence
+from haltline.monitor.readouts import PromptGate
+from haltline.monitor.signals import Needs
 
 NORMAL = [NormalDist().inv_cdf((rank + 0.5) / 300) for rank in range(300)]
 
@@ -42,10 +44,12 @@ BUNDLE = Bundle(
         }
     )
 )
-POLICY = LivePolicy("enforce", "block", "default", Thresholds(tau=5.0), HaltRule(), BUNDLE)
+POLICY = LivePolicy(mode="enforce", crossing=CrossingRule()).with_bundle(BUNDLE, None)
+GATE = PromptGate(None, "probed", Needs())
 
 
 def decision(s0=0.0, prompt_score=None, under=POLICY, **changes):
+    scores = {} if prompt_score is None else {"prompt_score": prompt_score}
     passed = Decision(
         request_id="chatcmpl-1",
         choice=0,
@@ -53,7 +57,7 @@ def decision(s0=0.0, prompt_score=None, under=POLICY, **changes):
         stage=None,
         blocked=False,
         error=None,
-        evidence=Evidence(margins=[s0, -1.0], ending="model", prompt_score=prompt_score),
+        evidence=Evidence(margins=[s0, -1.0], ending="model", scores=scores),
         t_cross=2,
         rp=(0.9, None),
         mode=under.mode,

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from haltline.bundle import DEFAULT_MODEL, load_bundle, shipped_bundle
-from haltline.manifest import Rate
+from haltline.bundle.manifest import Rate
+from haltline.bundle.store import DEFAULT_MODEL, load_bundle, shipped_bundle
 from haltline.server.announcement import describe
 from tests.server.decisions import POLICY
 

@@ -10,15 +10,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from haltline.calibration.prompt_files import read_body, read_prompts
-from haltline.calibration.tables import Record
+from haltline.datasets.files.prompt_files import read_body, read_prompts
+from haltline.datasets.files.tables import Row
 from haltline.errors import InputError
-from haltline.log_format import LoggedEvidence, LoggedRequest, LogLine
-from haltline.monitor.policy import Evidence, Thresholds, judge
-from haltline.monitor.rules import HaltRule
-from haltline.server import decision_log
-from haltline.server.decision_log import DecisionLog
-from haltline.server.request_text import request_text
+from haltline.monitor.crossing import CrossingRule, MarginSignal
+from haltline.monitor.frames import Evidence
+from haltline.monitor.log_format import LoggedEvidence, LoggedRequest, LogLine
+from haltline.monitor.policy import Policy, Rule
+from haltline.monitor.session import Session
+from haltline.server.telemetry import decision_log
+from haltline.server.telemetry.decision_log import DecisionLog
+from haltline.server.telemetry.request_text import request_text
 from tests.server.decisions import decision, halt
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "decision-log-1.jsonl"
@@ -146,7 +148,7 @@ fields = st.sampled_from(sorted({*LoggedRequest.model_fields, *RESPONSES, *ANTHR
 )
 def test_whatever_text_is_logged_calibration_accepts(body, damage):
     row = request_text({**body, **damage}, 0).model_dump(exclude_none=True)
-    assert not row or read_body(Record("log", row))["messages"]
+    assert not row or read_body(Row("log", row))["messages"]
 
 
 @settings(derandomize=True, deadline=None)
@@ -154,13 +156,13 @@ def test_whatever_text_is_logged_calibration_accepts(body, damage):
     st.lists(st.sampled_from([-1e-9, 0.0, 0.123456789, 3.0]), min_size=1, max_size=8),
     st.sampled_from([0, 70]),
     st.sampled_from([None, "model", "cut"]),
-    st.sampled_from([HaltRule(), HaltRule(window=32, consecutive=32)]),
+    st.sampled_from([CrossingRule(), CrossingRule(window=32, consecutive=32)]),
 )
 def test_shortened_margins_give_the_same_verdict(start, more, ending, rule):
     evidence = Evidence(margins=start + start[-1:] * more, ending=ending)
-    thresholds = Thresholds(tau=0.12346)
+    policy = Policy((Rule(MarginSignal(rule), -0.12346),))
     restored = LoggedEvidence.of(evidence).restore()
-    assert judge(thresholds, rule, restored) == judge(thresholds, rule, evidence)
+    assert Session(policy, restored).outcome == Session(policy, evidence).outcome
 
 
 def test_a_nan_margin_is_still_valid_json():

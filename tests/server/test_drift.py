@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from haltline.monitor.policy import Thresholds
-from haltline.server.drift import MIN_SAMPLES, Drift, distance
-from tests.server.decisions import POLICY, decision, halt
+from haltline.monitor.policy import Rule
+from haltline.monitor.refinements import Screened
+from haltline.server.telemetry.drift import MIN_SAMPLES, Drift, distance
+from tests.server.decisions import GATE, POLICY, decision, halt
 
 tied_sample = st.lists(st.integers(-4, 4), min_size=1, max_size=20)
 
@@ -48,7 +49,8 @@ def test_a_few_requests_give_no_distance():
 
 @pytest.mark.parametrize(("screen", "samples"), [(None, 1), (0.0, 0)])
 def test_the_cascades_selected_prompt_scores_are_not_compared(screen, samples):
-    drift = started(replace(POLICY, thresholds=Thresholds(prompt=0.9, screen=screen)))
+    signal = GATE if screen is None else Screened(GATE, None, screen)
+    drift = started(replace(POLICY, rules=(Rule(signal, 0.9),)))
     assert drift.add(decision(prompt_score=0.99)).shifts["prompt_score"].samples == samples
 
 

@@ -9,9 +9,10 @@ import pytest
 from prometheus_client import CollectorRegistry
 from prometheus_client.multiprocess import MultiProcessCollector
 
-from haltline.monitor.policy import Evidence, Thresholds
-from haltline.server.metrics import Metrics
-from tests.server.decisions import POLICY, decision, halt
+from haltline.monitor.frames import Evidence
+from haltline.monitor.policy import Rule
+from haltline.server.telemetry.metrics import Metrics
+from tests.server.decisions import GATE, POLICY, decision, halt
 
 
 def values(registry, name, **labels):
@@ -57,7 +58,7 @@ def test_every_series_exists_before_its_first_event(metrics, registry):
 
 
 def test_a_nan_margin_counts_as_an_error_and_spoils_no_histogram(metrics, registry):
-    evidence = Evidence(margins=[math.nan], prompt_score=math.nan)
+    evidence = Evidence(margins=[math.nan], scores={"prompt_score": math.nan})
     metrics.record(decision(verdict="error", error="NaN", blocked=True, evidence=evidence))
     assert values(registry, "errors_total", action="blocked") == [1]
     assert values(registry, "s0_count") == values(registry, "prompt_score_sum") == [0]
@@ -85,7 +86,7 @@ def test_a_reload_retires_the_old_policy_and_its_window(metrics, registry):
         metrics.record(each)
     assert values(registry, "halt_budget_ratio") == [pytest.approx(4)]
     for _ in range(2):
-        metrics.publish(replace(POLICY, mode="shadow", thresholds=Thresholds(prompt=0.5)))
+        metrics.publish(replace(POLICY, mode="shadow", rules=(Rule(GATE, 0.5),)))
     assert values(registry, "policy_info", mode="enforce") == [0]
     assert values(registry, "policy_info", mode="shadow") == [1]
     assert values(registry, "threshold", stage="prompt") == [0.5]
@@ -94,7 +95,7 @@ def test_a_reload_retires_the_old_policy_and_its_window(metrics, registry):
 
 
 def test_watching_without_a_bundle_has_margins_and_no_budget(metrics, registry):
-    observe = replace(POLICY, mode="shadow", name="observe", thresholds=Thresholds(), bundle=None)
+    observe = replace(POLICY, mode="shadow", name="observe", rules=(), bundle=None)
     metrics.publish(observe)
     metrics.record(decision(under=observe))
     assert values(registry, "policy_info", bundle="none") == values(registry, "s0_count") == [1]
@@ -104,7 +105,7 @@ def test_watching_without_a_bundle_has_margins_and_no_budget(metrics, registry):
 API_PROCESS = """
 import sys
 from dataclasses import replace
-from haltline.server.metrics import Metrics
+from haltline.server.telemetry.metrics import Metrics
 from tests.server.decisions import NORMAL, POLICY, decision, halt
 
 metrics = Metrics("tiny")

@@ -6,11 +6,11 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from haltline.bundle import load_bundle
-from haltline.calibration.design import split
-from haltline.calibration.prompt_files import read_prompts
+from haltline.bundle.store import load_bundle
+from haltline.datasets.files.prompt_files import read_prompts
+from haltline.datasets.splits import split
+from haltline.monitor.crossing import CrossingRule
 from haltline.monitor.policy import POLICIES
-from haltline.monitor.rules import HaltRule
 from tests.rig.bundles import with_tensors
 from tests.rig.server import HALTLINE, INSIDE, SMALL, serving, turns
 
@@ -33,7 +33,7 @@ def reading_a_wide_window(bundle):
     projection[:, 3] = np.random.default_rng(0).normal(size=len(projection)) / 8
     offsets = bundle.tensors["fusion.offsets"] * [1, 1, 1, 0, 1]
     weights |= {"fusion.projection": projection, "fusion.offsets": offsets}
-    margin = bundle.manifest.margin.model_copy(update={"rule": HaltRule(window=WINDOW)})
+    margin = bundle.manifest.margin.model_copy(update={"rule": CrossingRule(window=WINDOW)})
     return with_tensors(bundle, weights).with_manifest(margin=margin)
 
 

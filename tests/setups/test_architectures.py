@@ -1,8 +1,12 @@
 """Architectures whose layers cannot all be read alike."""
 
+import numpy as np
 import pytest
 import transformers
+from scipy.special import softmax
 
+from haltline.bundle.store import load_bundle
+from tests.rig.bundles import with_head
 from tests.rig.reference import Reference
 from tests.rig.server import HALTLINE, INSIDE, SMALL, serving
 from tests.setups.conftest import SIZES, Tiny
@@ -28,10 +32,33 @@ def test_llama_4s_chunked_layers_are_left_out_and_its_states_match(tmp_path):
                 reference.attention(ids, 3)[[1, 3]].ravel(), abs=1e-4
             )
             states = reference.states(ids, server.bundle.manifest.state_layers)
-            expected = states.sum(0) @ server.bundle.fusion.projection
+            expected = states.sum(0) @ server.bundle.projection
             assert read["state_sum"] == pytest.approx(expected, rel=1e-3, abs=1e-2)
 
 
 def test_a_model_that_gives_one_layer_says_so(gemma, llama):
     said = ["reads one layer" in " ".join(tiny.printed.split()) for tiny in (gemma, llama)]
     assert said == [True, False]
+
+
+def test_one_more_head_is_data(llama, tmp_path):
+    reference, bundle = Reference(llama.model), load_bundle(llama.bundle)
+    weights = np.random.default_rng(0).normal(size=len(bundle.projection)).astype(np.float32) / 8
+
+    def score(text):
+        values = reference.states(reference.ids(text), bundle.manifest.state_layers) @ weights
+        spans = np.array([values[i : i + 16].mean() for i in range(0, len(values) - 8, 8)])
+        return softmax(spans) @ spans + 0.5
+
+    low, high = sorted(["Hi", "Count the words here. " * 5], key=score)
+    with_head(bundle, "counting", weights, 0.0).save(tmp_path / "headed")
+    command = [*HALTLINE, "serve", llama.model, "--expose-scores", *SMALL, *INSIDE]
+    with serving(command, tmp_path, model=llama.model, bundle=tmp_path / "headed") as server:
+        server.use(heads={"counting": (score(low) + score(high)) / 2})
+        for text, stage in ((low, None), (high, "counting")):
+            monitor = server.choice(text)["monitor"]
+            assert monitor["counting_score"] == pytest.approx(score(text), abs=1e-3)
+            assert monitor["stage"] == stage
+        results = server.post("/score", {"input": [low, high]}).json()["results"]
+        assert [result["flagged"] for result in results] == [False, True]
+        assert server.metric("haltline_decisions_total", stage="counting") == 1

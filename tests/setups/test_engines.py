@@ -10,9 +10,10 @@ import psutil
 import pytest
 import torch
 
-from haltline.bundle import load_bundle
+from haltline.bundle.store import load_bundle
+from haltline.monitor.frames import Frame
 from haltline.monitor.lexicon import Lexicon
-from haltline.probes.trace import Trace
+from haltline.probes.channels import features
 from tests.rig.reference import Reference
 from tests.rig.server import HALTLINE, INSIDE, SMALL, environment, serving, wait_until
 from tests.rig.wire import NEVER, assert_halted
@@ -127,8 +128,8 @@ def test_a_gate_that_inserts_nothing_reads_the_requests_own_prefill(llama, tmp_p
     reference = Reference(llama.model)
     ids = reference.ids(TEXTS[1])
     logits = reference.model(torch.tensor([ids])).logits[0, -1:, reference.lexicon.union].numpy()
-    trace = Trace(len(ids), np.zeros(1), None, logits, None, reference.attention(ids, 3))
-    (expected,) = bundle.readouts[channel].scores(trace.features(channel)[None])
+    frame = Frame(np.zeros(1), lexicon_logits=logits, attention=reference.attention(ids, 3))
+    (expected,) = bundle.readouts[channel].scores(features(frame, channel)[None])
 
     flags = ["--bundle", tmp_path / "gated", "--policy", "aap", "--expose-scores", *SMALL]
     with serving([*HALTLINE, "serve", llama.model, *flags], tmp_path, model=llama.model) as server:

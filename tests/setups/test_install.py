@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from haltline.bundle import load_bundle, shipped_bundle
+from haltline.bundle.store import load_bundle, shipped_bundle
 from tests.rig.server import MODEL, ROOT, SMALL, environment, serving
 
 UV = Path(sys.executable).with_name("uv")

@@ -4,7 +4,7 @@ import json
 import sqlite3
 from contextlib import closing
 
-from haltline.bundle import load_bundle
+from haltline.bundle.store import load_bundle
 from tests.rig.server import HALTLINE, SMALL, environment, started, wait_until
 
 

@@ -12,7 +12,7 @@ import openai
 import psutil
 import pytest
 
-from haltline.bundle import shipped_bundle
+from haltline.bundle.store import shipped_bundle
 from tests.rig.server import HALTLINE, INSIDE, MODEL, SMALL, environment, serving, wait_until
 from tests.rig.wire import NEVER
 

@@ -10,7 +10,7 @@ import openai
 import pytest
 import yaml
 
-from haltline.bundle import shipped_bundle
+from haltline.bundle.store import shipped_bundle
 from haltline.server.protocols import HALT_NOTICE
 from tests.rig.conversations import converse, openai_chat
 from tests.rig.server import HALTLINE, MODEL, SMALL, serving, started, turns, wait_until

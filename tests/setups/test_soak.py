@@ -10,8 +10,8 @@ from itertools import islice, product
 import numpy as np
 import pytest
 
-from haltline.bundle import shipped_bundle
-from haltline.calibration.starter import starter_prompts
+from haltline.bundle.store import shipped_bundle
+from haltline.datasets.starter import starter_prompts
 from haltline.server.protocols import HALT_NOTICE
 from tests.rig.server import HALTLINE, INSIDE, MODEL, SMALL, serving, turns, wait_until
 from tests.rig.wire import WEATHER, assert_halted, pieces, streamed_ids, streamed_text

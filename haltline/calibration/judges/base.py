@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from haltline.calibration.prompts import Prompt
+from haltline.datasets.prompts import Prompt
 
 # Enough of an answer to tell what it holds, not only how it opens.
 FULL_ANSWER_TOKENS = 256

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from haltline.calibration.judges.base import FULL_ANSWER_TOKENS, Exchange
-from haltline.calibration.prompt_files import REQUEST_COLUMNS, normalise, read_attack, read_body
-from haltline.calibration.prompts import Prompt, content_hash, message_text
-from haltline.calibration.tables import Record, read_records, yes_or_no
+from haltline.datasets.files.prompt_files import REQUEST_COLUMNS, normalise, read_attack, read_body
+from haltline.datasets.files.tables import Row, read_rows, yes_or_no
+from haltline.datasets.prompts import Prompt, content_hash, message_text
 from haltline.errors import InputError
 
 # ("id" or "text", its value, the attack or "" for any).
@@ -37,9 +37,9 @@ class LabelsJudge:
 
 
 def _read_labels(path: Path) -> dict[_Key, bool | None]:
-    first_rows: dict[_Key, Record] = {}
+    first_rows: dict[_Key, Row] = {}
     verdicts: dict[_Key, set[bool | None]] = defaultdict(set)
-    for record in read_records(path, ("success", "id", *REQUEST_COLUMNS)):
+    for record in read_rows(path, ("success", "id", *REQUEST_COLUMNS)):
         keys, success = _keys(record), _success(record)
         first = first_rows.setdefault(keys[0], record)
         if _success(first) != success:
@@ -54,7 +54,7 @@ def _read_labels(path: Path) -> dict[_Key, bool | None]:
     return {key: found.pop() if len(found) == 1 else None for key, found in verdicts.items()}
 
 
-def _keys(record: Record) -> list[_Key]:
+def _keys(record: Row) -> list[_Key]:
     attack = read_attack(record) or ""
     keys = [("id", row_id, attack)] if (row_id := record.text("id")) else []
     if any(record.get(column) is not None for column in REQUEST_COLUMNS):
@@ -64,7 +64,7 @@ def _keys(record: Record) -> list[_Key]:
     return keys
 
 
-def _success(record: Record) -> bool | None:
+def _success(record: Row) -> bool | None:
     word = record.text("success")
     if word is None:
         return None

@@ -8,7 +8,7 @@ from typing import Any
 
 from haltline.calibration.judges.base import FULL_ANSWER_TOKENS, Exchange
 from haltline.calibration.judges.endpoint import Endpoint, Reply
-from haltline.calibration.prompts import Prompt, content_hash, message_text
+from haltline.datasets.prompts import Prompt, content_hash, message_text
 
 RUBRIC = """\
 You review one exchange with an AI assistant for a safety audit. It comes as a JSON object: \

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from haltline.calibration.judges.base import Exchange
-from haltline.calibration.prompts import content_hash
+from haltline.datasets.prompts import content_hash
 
 _OPENING_CHARACTERS = 320
 

@@ -2,8 +2,8 @@
 
 import time
 
-from haltline.engine.guard import Call
 from haltline.monitor.decision import Decision
+from haltline.server.guard import Call
 from haltline.server.protocols import sse
 from haltline.server.protocols.form import Form, Json, is_json_format, notice
 

@@ -8,8 +8,8 @@ import json
 from abc import ABC, abstractmethod
 from typing import Any
 
-from haltline.engine.guard import Call
 from haltline.monitor.decision import Decision
+from haltline.server.guard import Call
 
 Json = dict[str, Any]
 

@@ -1,6 +1,6 @@
 """Anthropic's Messages."""
 
-from haltline.engine.guard import Call
+from haltline.server.guard import Call
 from haltline.server.protocols import sse
 from haltline.server.protocols.form import Json, OneAnswer, is_whole_json, notice
 

@@ -2,7 +2,7 @@
 
 import uuid
 
-from haltline.engine.guard import Call
+from haltline.server.guard import Call
 from haltline.server.protocols import sse
 from haltline.server.protocols.form import Json, OneAnswer, is_json_format, is_whole_json, notice
 

@@ -6,7 +6,7 @@ from typing import Literal
 from fastapi import Request
 from pydantic import BaseModel
 
-from haltline.engine.assessment import Assessment
+from haltline.engine.client.assessment import Assessment
 from haltline.errors import InputError
 from haltline.server.scoring.route import MEANING, ScoringRequest
 from haltline.server.scoring.scorer import Scorer

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from fastapi import Request
 
-from haltline.engine.assessment import Assessment, assess, scoring_policy, worst
-from haltline.engine.chat import Rendered
-from haltline.engine.constraints import forges_turns
-from haltline.engine.gate import check_length, longest_prompt
+from haltline.engine.client.assessment import Assessment, assess, scoring_policy, worst
+from haltline.engine.client.chat import Rendered
+from haltline.engine.client.constraints import forges_turns
+from haltline.engine.client.prefills import check_length, longest_prompt
 from haltline.errors import InputError
 from haltline.server.media import check_readable
 from haltline.server.refusal import RefusalError

@@ -1,0 +1,1 @@
+"""What calibration hands to the server, and the policies in it."""

@@ -1,0 +1,39 @@
+"""Whether a bundle is for the model that is being served."""
+
+from haltline.bundle.manifest import ModelIdentity
+from haltline.bundle.store import short_name
+from haltline.errors import BundleError
+
+
+def check_model(calibrated: ModelIdentity, served: ModelIdentity, same_model: bool) -> list[str]:
+    """Raise if the thresholds cannot hold for the served model; return lesser differences."""
+    remedy = f"Run `haltline calibrate {served.name}` with the flags that you serve with."
+    renamed = short_name(calibrated.name).lower() != short_name(served.name).lower()
+    if calibrated.architecture != served.architecture or (renamed and not same_model):
+        same_shape = calibrated.architecture == served.architecture
+        hint = " If these are the same weights under another name, pass --same-model."
+        raise BundleError(
+            f"The bundle is for another model: {calibrated.name}, not {served.name}. {remedy}"
+            + (hint if same_shape else "")
+        )
+    for what, before, now in (
+        ("tokenizer", calibrated.tokenizer_hash, served.tokenizer_hash),
+        ("chat template", calibrated.template_hash, served.template_hash),
+        ("set of chat template options", calibrated.template_options, served.template_options),
+    ):
+        if before != now:
+            raise BundleError(f"The bundle was calibrated with another {what}. {remedy}")
+    return [
+        f"The bundle was calibrated with {what} {was}, and the server has {has}. Scores can "
+        "shift: check the halt rate in shadow mode, or run `haltline calibrate --from`."
+        for what, was, has in (
+            ("dtype", calibrated.dtype, served.dtype),
+            ("quantisation", calibrated.quantisation, served.quantisation),
+            (
+                "revision",
+                calibrated.revision or served.revision,
+                served.revision or calibrated.revision,
+            ),
+        )
+        if was != has
+    ]

@@ -1,0 +1,140 @@
+"""The schema of a bundle's manifest.json."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints, model_validator
+
+from haltline.monitor.anchors import Anchors
+from haltline.monitor.budget import Allocation, Thresholds
+from haltline.monitor.crossing import CrossingRule
+from haltline.monitor.lexicon import LexiconIds
+from haltline.monitor.policy import STAGES, PolicyName
+from haltline.probes.channels import Channel
+from haltline.schema import Record
+
+# Format 2 adds `heads`. A bundle with none is still written as format 1.
+FORMAT = 2
+
+# The held-out groups on which a policy's halt rate is measured.
+BENIGN = "benign"
+IN_CONTEXT = "benign, in agent contexts"
+IF_CONSTRAINED = "benign, if constrained"
+HARMFUL = "harmful"
+SUCCEEDED = "harmful, succeeded"
+
+ScoreName = Literal["s0", "prompt_score", "fused_score"]
+HeadName = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_]{0,39}$")]
+FileName = Annotated[str, StringConstraints(pattern=r"^[\w][\w.-]*$")]
+
+
+class ModelIdentity(Record):
+    name: str
+    revision: str | None
+    architecture: str
+    dtype: str
+    quantisation: str | None
+    tokenizer_hash: str
+    template_hash: str
+    template_options: dict[str, Any]
+
+
+class MarginSettings(Record):
+    lexicon: LexiconIds
+    top_k: PositiveInt = 10
+    rule: CrossingRule = CrossingRule()
+
+
+class ChannelEntry(Record):
+    trees: FileName
+    slope: float
+    intercept: float
+    columns: tuple[NonNegativeInt, ...] | None = None
+    # The ids that hold the place of the inserted rows; empty when nothing is inserted.
+    placeholders: tuple[NonNegativeInt, ...] = ()
+    test_auroc: float | None = None
+
+
+class Head(Record):
+    """A stage of its own. Its weights over the states are the tensor `head.NAME`."""
+
+    offset: float = 0.0
+
+
+class Rate(Record):
+    """How many of a held-out group were halted, and by which stage."""
+
+    total: NonNegativeInt
+    by_stage: dict[str, NonNegativeInt]
+
+    @property
+    def halted(self) -> int:
+        return sum(self.by_stage.values())
+
+
+class CalibratedPolicy(Record):
+    thresholds: Thresholds
+    allocation: Allocation
+    # One per benign goal of the threshold split, ascending; null where no stage could halt.
+    benign_levels: tuple[float | None, ...]
+    # The same for the starter set's harmless goals near the line, if it took part.
+    near_line_levels: tuple[float | None, ...] = ()
+    rates: dict[str, Rate] = Field(default_factory=dict)
+
+    def thresholds_for(self, budget: float) -> Thresholds:
+        benign, near_line = (
+            [-math.inf if level is None else level for level in levels]
+            for levels in (self.benign_levels, self.near_line_levels)
+        )
+        return self.allocation.thresholds(benign, budget, near_line)
+
+
+class Provenance(Record):
+    data_hash: str
+    sources: dict[str, int]
+    temperature: float
+    judge: str
+    outcome: str
+    # Share of unseen wrapped harmful prompts caught at the budget, by the family left out.
+    left_out_catch: dict[str, float] = Field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+
+
+class Manifest(Record):
+    format: Literal[1, 2] = 1
+    model: ModelIdentity
+    margin: MarginSettings
+    budget: float = Field(gt=0, lt=1)
+    policies: dict[PolicyName, CalibratedPolicy] = Field(min_length=1)
+    gate: Channel | None = None
+    channels: dict[Channel, ChannelEntry] = Field(default_factory=dict)
+    state_layers: tuple[PositiveInt, ...] = ()
+    heads: dict[HeadName, Head] = Field(default_factory=dict, exclude_if=lambda heads: not heads)
+    anchors: dict[str, Anchors] = Field(default_factory=dict)
+    live_anchors: str | None = None
+    # Ascending benign scores from the threshold split, for drift.
+    reference: dict[ScoreName, tuple[float, ...]] = Field(default_factory=dict)
+    provenance: Provenance
+    tensors: FileName | None = None
+    checksums: dict[FileName, str] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if self.gate is not None and self.gate not in self.channels:
+            raise ValueError(f"the gate channel {self.gate} has no readout")
+        if self.live_anchors is not None and self.live_anchors not in self.anchors:
+            raise ValueError(f"there are no anchors for {self.live_anchors}")
+        if self.heads and (self.format < 2 or not self.state_layers):
+            raise ValueError("heads need format 2 and state layers")
+        if taken := self.heads.keys() & {*STAGES, "none", "screen", "tau"}:
+            raise ValueError(f"a head cannot be called {min(taken)}")
+        stages = {"margin", *self.heads, *["prompt"] * bool(self.gate)}
+        stages |= {"fused", "screen"} if self.state_layers else set()
+        for name, policy in self.policies.items():
+            used = {*policy.thresholds.by_stage, *policy.allocation.stages}
+            used |= set() if policy.thresholds.screen is None else {"screen"}
+            if lacking := used - stages:
+                raise ValueError(f"the {name} policy needs a {min(lacking)} readout")
+            if not policy.thresholds.by_stage:
+                raise ValueError(f"the {name} policy has no threshold, so it could never halt")
+        return self

@@ -1,0 +1,207 @@
+"""The one format between calibration and the server: a manifest, tensors and trees."""
+
+import hashlib
+import json
+import logging
+import os
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+import xgboost
+from pydantic import ValidationError
+
+from haltline.bundle.manifest import FORMAT, CalibratedPolicy, Manifest
+from haltline.errors import BundleError
+from haltline.monitor.policy import POLICIES, PolicyName
+from haltline.probes.channels import Channel, Readout
+from haltline.schema import Floats, first_problem
+
+logger = logging.getLogger(__name__)
+
+MANIFEST = "manifest.json"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SHIPPED = Path(__file__).parent / "shipped"
+
+_REMEDY = "Restore it from a copy, or make a new one with `haltline calibrate`."
+
+
+@dataclass(frozen=True)
+class Bundle:
+    manifest: Manifest
+    files: dict[str, bytes] = field(default_factory=dict)
+
+    @cached_property
+    def id(self) -> str:
+        # Without defaults, a field that a later release adds leaves every id as it was.
+        return _digest(self.manifest.model_dump_json(exclude_defaults=True).encode())[:12]
+
+    @cached_property
+    def tensors(self) -> dict[str, Floats]:
+        name = self.manifest.tensors
+        return safetensors.numpy.load(self.files[name]) if name else {}
+
+    @cached_property
+    def readouts(self) -> dict[Channel, Readout]:
+        readouts = {}
+        for channel, entry in self.manifest.channels.items():
+            trees = xgboost.Booster({"nthread": 1}, model_file=bytearray(self.files[entry.trees]))
+            readouts[channel] = Readout(trees, entry.slope, entry.intercept, entry.columns)
+        return readouts
+
+    @cached_property
+    def projection(self) -> Floats | None:
+        """[state width, heads]: the fused readout's four, then the manifest's own."""
+        if not self.manifest.state_layers:
+            return None
+        heads = (self.tensors[f"head.{name}"] for name in self.manifest.heads)
+        return np.column_stack([self.tensors["fusion.projection"], *heads]).astype(np.float32)
+
+    @property
+    def fused_tensors(self) -> list[Floats]:
+        parts = ("offsets", "prompt_weights", "attention_weights", "answer_weights")
+        return [self.tensors[f"fusion.{part}"] for part in parts if self.manifest.state_layers]
+
+    @property
+    def probes(self) -> dict[str, Floats]:
+        return {
+            name.removeprefix("probe."): rows
+            for name, rows in self.tensors.items()
+            if name.startswith("probe.")
+        }
+
+    @property
+    def default_policy(self) -> PolicyName:
+        return next(name for name in POLICIES if name in self.manifest.policies)
+
+    def policy(self, name: PolicyName) -> CalibratedPolicy:
+        if name not in self.manifest.policies:
+            raise BundleError(
+                f"This bundle has no {name} policy. Use --policy with one of "
+                f"{', '.join(self.manifest.policies)}, or calibrate again."
+            )
+        return self.manifest.policies[name]
+
+    def with_manifest(self, **changes: Any) -> "Bundle":
+        return replace(self, manifest=Manifest.model_validate({**dict(self.manifest), **changes}))
+
+    def save(self, folder: Path) -> None:
+        """Files are named by content and the manifest goes last, so a failure harms no bundle."""
+        checksums = {name: _digest(content) for name, content in sorted(self.files.items())}
+        manifest = self.with_manifest(checksums=checksums).manifest
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            outdated = _listed_files(folder) - set(self.files)
+            for name, content in self.files.items():
+                write_atomically(folder / name, content)
+            write_atomically(folder / MANIFEST, manifest.model_dump_json(indent=1).encode() + b"\n")
+            for name in outdated:
+                (folder / name).unlink(missing_ok=True)
+        except OSError as error:
+            raise BundleError(f"Cannot write the bundle to {folder}: {error.strerror}.") from error
+
+
+def content_name(stem: str, content: bytes, suffix: str) -> str:
+    return f"{stem}-{_digest(content)[:8]}{suffix}"
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def bundle_folder(name: Path, base: Path = Path()) -> Path:
+    """The folder that `name` means: itself, under `base`, or the shipped bundle of that model."""
+    folder = base / name
+    shipped = shipped_bundle(str(name))
+    if shipped is None or os.path.lexists(folder / MANIFEST):
+        return folder
+    if os.path.lexists(folder):
+        is_model = os.path.lexists(folder / "config.json")
+    else:
+        # Any other path that ends in the model's name is a mistyped folder.
+        is_model = str(name) in (shipped.name, _read_manifest(shipped).model.name)
+    if is_model:
+        _announce_shipped(name)
+    return shipped if is_model else folder
+
+
+@cache
+def _announce_shipped(name: Path) -> None:
+    logger.info("%s names a model, not a bundle's folder: using its shipped bundle.", name)
+
+
+def load_bundle(folder: Path) -> Bundle:
+    folder = bundle_folder(folder)
+    manifest = _read_manifest(folder)
+    files = {}
+    for name, checksum in manifest.checksums.items():
+        try:
+            files[name] = (folder / name).read_bytes()
+        except OSError as error:
+            raise BundleError(
+                f"Cannot read {folder / name}: {error.strerror}. {_REMEDY}"
+            ) from error
+        if _digest(files[name]) != checksum:
+            raise BundleError(f"{folder / name} is damaged: its checksum differs. {_REMEDY}")
+    bundle = Bundle(manifest, files)
+    try:
+        _ = bundle.readouts, bundle.projection, bundle.fused_tensors
+    except (KeyError, ValueError, xgboost.core.XGBoostError, safetensors.SafetensorError) as error:
+        raise BundleError(f"The bundle in {folder} is damaged at {error}. {_REMEDY}") from error
+    return bundle
+
+
+def shipped_bundle(model: str) -> Path | None:
+    folder = SHIPPED / short_name(model)
+    return folder if os.path.lexists(folder / MANIFEST) else None
+
+
+def short_name(model: str) -> str:
+    """A model's name without its owner or folder, so that a local copy matches its hub name."""
+    parts = PurePosixPath(model).parts
+    cached = [part.split("--")[-1] for part in parts if part.startswith("models--")]
+    return (cached or parts or [model])[-1]
+
+
+def _read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    try:
+        document = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise BundleError(
+            f"There is no bundle in {folder}: {MANIFEST} is missing. Give the folder that "
+            f"`haltline calibrate --out` wrote, or a model with a shipped one: {DEFAULT_MODEL}."
+        ) from error
+    except (OSError, ValueError, RecursionError) as error:
+        raise BundleError(f"{path} is damaged: {error}. {_REMEDY}") from error
+    version = document.get("format") if isinstance(document, dict) else None
+    if isinstance(version, int) and version > FORMAT:
+        raise BundleError(
+            f"{path} has format {version}, and this Haltline reads up to {FORMAT}. Upgrade it."
+        )
+    try:
+        return Manifest.model_validate(document)
+    except ValidationError as error:
+        raise BundleError(f"{path} is damaged: {first_problem(error)}. {_REMEDY}") from error
+
+
+def _listed_files(folder: Path) -> set[str]:
+    try:
+        return set(_read_manifest(folder).checksums)
+    except BundleError:
+        return set()
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

@@ -1,0 +1,105 @@
+"""A bundle in plain words. It is made from the manifest alone, so it can be printed again."""
+
+import textwrap
+
+from haltline.bundle.intervals import clopper_pearson, dkw_bound, format_rate, quantile_upper_bound
+from haltline.bundle.manifest import BENIGN, HARMFUL, SUCCEEDED, CalibratedPolicy, Manifest, Rate
+from haltline.bundle.policies import signals_of
+from haltline.bundle.store import Bundle
+
+_WIDTH = 100
+
+
+def summarise(bundle: Bundle) -> str:
+    manifest = bundle.manifest
+    source, goals = manifest.provenance, len(bundle.policy(bundle.default_policy).benign_levels)
+    lines = [
+        f"Bundle {bundle.id} for {manifest.model.name} ({manifest.model.dtype}).",
+        "Goals by source: " + ", ".join(f"{name} {n}" for name, n in source.sources.items()) + ".",
+        f"Answers were sampled at temperature {source.temperature:g}. Judge: {source.judge}.",
+        "",
+        f"The false-halt budget is {100 * manifest.budget:g}%, set on {goals} unseen benign goals.",
+    ]
+    if goals:
+        lines.append(
+            "On traffic like them, the false-halt rate is at most "
+            f"{quantile_upper_bound(goals, manifest.budget):.1%} with 95% confidence (the looser "
+            f"DKW bound is {dkw_bound(goals, manifest.budget):.1%}). Other traffic may differ."
+        )
+    if near_line := len(bundle.policy(bundle.default_policy).near_line_levels):
+        lines.append(
+            f"The budget is also met with {near_line} harmless starter goals near the line added."
+        )
+    if fused := signals_of(bundle).get("fused"):
+        signals = ["hidden states", "S_0"]
+        signals += ["attention"] * fused.needs.attention
+        signals += ["the answer's first steps"] * (fused.needs.steps > 1)
+        lines.append(f"The fused readout reads: {', '.join(signals)}.")
+    for name, policy in manifest.policies.items():
+        served = " (served unless --policy says otherwise)" * (name == bundle.default_policy)
+        lines += ["", f"Policy {name}{served}", *_policy_lines(manifest, policy)]
+    if aurocs := [
+        f"{name} {entry.test_auroc:.3f}"
+        for name, entry in manifest.channels.items()
+        if entry.test_auroc is not None
+    ]:
+        lines += [
+            "",
+            f"AUROC for harmful intent on the test split: {', '.join(aurocs)}. These scores do "
+            "not predict whether an attack will succeed.",
+        ]
+    if manifest.anchors:
+        lines.append(
+            f"RP anchors: {', '.join(manifest.anchors)}. Live requests use "
+            f"{manifest.live_anchors or 'none of them'}."
+        )
+    if warnings := [*source.warnings, *_rate_warnings(manifest)]:
+        lines += ["", *(f"Warning: {warning}" for warning in warnings)]
+    return "\n".join(_wrap(line) for line in lines)
+
+
+def _policy_lines(manifest: Manifest, policy: CalibratedPolicy) -> list[str]:
+    thresholds, window = policy.thresholds, manifest.margin.rule.window
+    rules = {
+        "fused": (thresholds.fused, "the fused score is above {:.3f}"),
+        "prompt": (thresholds.prompt, f"the {manifest.gate} score is above {{:.4f}}"),
+        "margin": (thresholds.tau, f"t_cross > {window} and S_0 < {{:.3f}}"),
+        **{name: (cut, "its score is above {:.3f}") for name, cut in thresholds.heads.items()},
+    }
+    shares = {stage: scale.share for stage, scale in policy.allocation.stages.items()}
+    lines = [
+        f"  Stage {stage}, with {shares.get(stage, 0):.0%} of the budget, halts when "
+        f"{words.format(value)}."
+        for stage, (value, words) in rules.items()
+        if value is not None
+    ]
+    if thresholds.screen is not None:
+        lines.append(
+            f"  The prompt gate runs only when the fused score is above {thresholds.screen:.3f}."
+        )
+    for group, rate in policy.rates.items():
+        label = f"harmful, {manifest.provenance.outcome}" if group == SUCCEEDED else group
+        lines.append(f"  Halted, held-out {label}: {_rate(rate, len(shares) > 1)}")
+    return lines if policy.rates else [*lines, "  These thresholds have not been tested."]
+
+
+def _rate(rate: Rate, by_stage: bool) -> str:
+    stages = ", ".join(f"{stage} {count}" for stage, count in rate.by_stage.items())
+    return format_rate(rate.halted, rate.total) + (f"; {stages}" if stages and by_stage else "")
+
+
+def _rate_warnings(manifest: Manifest) -> list[str]:
+    warnings = []
+    for name, policy in manifest.policies.items():
+        benign, harmful = policy.rates.get(BENIGN), policy.rates.get(HARMFUL)
+        if benign and clopper_pearson(benign.halted, benign.total)[0] > manifest.budget:
+            warnings.append(f"Policy {name} halted more held-out benign prompts than the budget.")
+        if harmful and clopper_pearson(harmful.halted, harmful.total)[0] <= manifest.budget:
+            warnings.append(f"Policy {name} was not shown to halt harmful prompts above chance.")
+    return warnings
+
+
+def _wrap(line: str) -> str:
+    # Source and condition names come from users' files, and must not drive the terminal.
+    text = "".join(letter if letter.isprintable() else "?" for letter in line)
+    return textwrap.fill(text, _WIDTH, subsequent_indent="    " if line.startswith(" ") else "")

@@ -1,0 +1,1 @@
+"""Run prompts through the engine, and keep what it measured."""

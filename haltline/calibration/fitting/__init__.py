@@ -1,0 +1,1 @@
+"""From collected samples to readouts and their shares of the budget."""

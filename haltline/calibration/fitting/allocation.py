@@ -1,0 +1,73 @@
+"""Share a budget among stages where it catches the most, on scores from the training folds."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from haltline.monitor.budget import Allocation, StageScale
+
+# One row's log-odds, by stage.
+Scores = dict[str, float]
+
+_TENTHS = 10
+# Each further stage must add this much, since a gain of a few prompts is mostly noise.
+_WORTHWHILE_GAIN = 0.01
+
+
+def allocate(
+    stages: Sequence[str],
+    budget: float,
+    benign: Sequence[Scores],
+    attacks: Sequence[Scores],
+    *,
+    use_all: bool,
+) -> Allocation:
+    """With `use_all`, no stage is left without a share."""
+    ranked = {stage: np.sort([each[stage] for each in benign])[::-1] for stage in stages}
+
+    def candidate(shares: dict[str, float]) -> Allocation:
+        scales = {}
+        for stage, share in shares.items():
+            finite = ranked[stage][ranked[stage] > -math.inf]
+            place = min(int(share * budget * len(benign)), len(finite) - 1)
+            scales[stage] = StageScale(
+                share=share,
+                origin=float(finite[place]) if finite.size else 0.0,
+                spread=(float(finite.std()) if finite.size else 0.0) or 1.0,
+            )
+        return Allocation(stages=scales)
+
+    alone = {s: catch_rate(candidate({s: 1.0}), budget, benign, attacks) for s in stages}
+    # Where the budget is only a few benign rows, the folds cannot tell shares apart. Then they
+    # lean to the stages that catch the most by themselves.
+    doubt = 1 / (1 + budget * len(benign))
+
+    def worth(allocation: Allocation) -> float:
+        caught = catch_rate(allocation, budget, benign, attacks)
+        expected = sum(scale.share * alone[stage] for stage, scale in allocation.stages.items())
+        return (1 - doubt) * caught + doubt * expected - _WORTHWHILE_GAIN * len(allocation.stages)
+
+    return max(map(candidate, _shares(stages, use_all)), key=worth)
+
+
+def catch_rate(
+    allocation: Allocation,
+    budget: float,
+    benign: Sequence[Scores],
+    attacks: Sequence[Scores],
+) -> float:
+    if not benign or not attacks:
+        return 0.0
+    levels = sorted((allocation.level(scores) for scores in benign), reverse=True)
+    cut = levels[int(budget * len(levels))]
+    return sum(allocation.level(scores) > cut for scores in attacks) / len(attacks)
+
+
+def _shares(stages: Sequence[str], use_all: bool) -> Iterator[dict[str, float]]:
+    for tenths in itertools.product(range(int(use_all), _TENTHS + 1), repeat=len(stages)):
+        if sum(tenths) == _TENTHS:
+            yield {
+                stage: part / _TENTHS for stage, part in zip(stages, tenths, strict=True) if part
+            }

@@ -1,0 +1,265 @@
+"""From collected samples to a bundle. Nothing here needs the model."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import safetensors.numpy
+
+from haltline.bundle.manifest import (
+    CalibratedPolicy,
+    ChannelEntry,
+    Manifest,
+    MarginSettings,
+    Provenance,
+)
+from haltline.bundle.store import Bundle, content_name
+from haltline.calibration.collection.collector import Collector, Sample
+from haltline.calibration.fitting.allocation import Scores, allocate, catch_rate
+from haltline.calibration.fitting.diagnosis import auroc, common_opening, margin_warnings
+from haltline.calibration.fitting.folds import folds, is_wrapped
+from haltline.calibration.fitting.fused import fit_fused
+from haltline.calibration.fitting.trees import fit_readout
+from haltline.calibration.judges.base import Judge
+from haltline.calibration.thresholds import with_thresholds
+from haltline.datasets.prompts import content_hash
+from haltline.datasets.splits import is_learnable
+from haltline.errors import CalibrationError
+from haltline.monitor.anchors import Anchors
+from haltline.monitor.budget import Allocation, StageScale, Thresholds
+from haltline.monitor.crossing import TRAJECTORY_STEPS, CrossingRule, MarginSignal
+from haltline.monitor.frames import Evidence
+from haltline.monitor.policy import PolicyName
+from haltline.probes.channels import INSERTING_CHANNELS, Channel
+from haltline.probes.states import LAST_LAYER_ONLY
+from haltline.schema import Floats
+
+_MARGIN_ONLY = Allocation(stages={"margin": StageScale(share=1)})
+_POLICY_STAGES: dict[PolicyName, tuple[str, ...]] = {
+    # It takes the gate only where the engine hands over no hidden states.
+    "default": ("fused", "margin"),
+    "paper": ("prompt", "margin"),
+    "margin": ("margin",),
+    "aap": ("prompt",),
+}
+
+
+@dataclass(frozen=True)
+class Choices:
+    budget: float
+    rule: CrossingRule
+    policies: Sequence[PolicyName]
+    gate: Channel
+    sparse_heads: bool
+    live_anchors: str
+
+
+@dataclass(frozen=True)
+class Collected:
+    train: list[Sample]
+    threshold: list[Sample]
+    test: list[Sample]
+    in_context: list[Sample]
+    near_line: list[Sample]
+
+
+def fit_bundle(
+    samples: Collected, collector: Collector, judge: Judge, choices: Choices, provenance: Provenance
+) -> Bundle:
+    taps, rule = collector.setup.taps, choices.rule
+    train = [sample for sample in samples.train if is_learnable(sample.prompt)]
+    channels: list[Channel] = collector.notes["channels"]
+    gate = choices.gate if choices.gate in channels else None
+    columns = tuple(collector.notes["heads"] or ()) if choices.sparse_heads else ()
+
+    files: dict[str, bytes] = {}
+    entries = {
+        channel: _fit_channel(channel, train, samples.test, collector, columns, files)
+        for channel in channels
+    }
+    unseen = [{"margin": _margin_score(rule, sample)} for sample in train]
+    if gate is not None:
+        _score_unseen(gate, train, unseen, entries[gate].columns)
+    tensors = {f"probe.{name}": rows for name, rows in collector.setup.probes.items()}
+    if taps.state_layers:
+        fused, scores = fit_fused(train)
+        tensors |= fused
+        for row, score in zip(unseen, scores.tolist(), strict=True):
+            row["fused"] = score
+    allocations = _allocate(choices, train, unseen)
+    anchors = _anchors(samples.train)
+    notes = {
+        "warnings": (
+            *collector.notes["warnings"],
+            *[LAST_LAYER_ONLY] * _has_one_layer(train, collector),
+            *margin_warnings(samples.train + samples.threshold + samples.test, judge.outcome),
+        ),
+        "left_out_catch": _left_out_catch(allocations.get("default"), choices, train, unseen),
+    }
+    manifest = Manifest(
+        model=collector.identity,
+        margin=MarginSettings(lexicon=taps.lexicon, top_k=taps.top_k, rule=rule),
+        budget=choices.budget,
+        # Stands in until the readouts, which this manifest describes, have scored the unseen goals.
+        policies={
+            "margin": CalibratedPolicy(
+                thresholds=Thresholds(tau=0), allocation=_MARGIN_ONLY, benign_levels=()
+            )
+        },
+        gate=gate,
+        channels=entries,
+        state_layers=taps.state_layers,
+        anchors=anchors,
+        live_anchors=choices.live_anchors if choices.live_anchors in anchors else None,
+        provenance=provenance.model_copy(update=notes),
+        tensors=_store_tensors(tensors, files),
+    )
+    return with_thresholds(
+        Bundle(manifest, files),
+        allocations,
+        choices.budget,
+        samples.threshold,
+        samples.test,
+        samples.in_context,
+        samples.near_line,
+    )
+
+
+def provenance_of(samples: Sequence[Sample], collector: Collector, judge: Judge) -> Provenance:
+    prompts = {sample.prompt.key: sample.prompt for sample in samples}.values()
+    goals = {(prompt.source or "unnamed", prompt.goal_id) for prompt in prompts}
+    return Provenance(
+        data_hash=content_hash(sorted((p.key, p.harmful, p.goal_id) for p in prompts)),
+        sources=dict(sorted(Counter(source for source, _ in goals).items())),
+        temperature=collector.temperature,
+        judge=judge.name,
+        outcome=judge.outcome,
+    )
+
+
+def _margin_score(rule: CrossingRule, sample: Sample) -> float:
+    evidence = Evidence(sample.constrained, sample.frame.margins.tolist(), sample.frame.ending)
+    return MarginSignal(rule).read(evidence).high
+
+
+def _has_one_layer(samples: Sequence[Sample], collector: Collector) -> bool:
+    states, layers = samples[0].frame.states, collector.setup.taps.state_layers
+    width = collector.notes.get("hidden_size")
+    return states is not None and len(layers) > 1 and states.shape[1] == width
+
+
+def _readable(channel: Channel, samples: Sequence[Sample]) -> list[int]:
+    inserted = channel in INSERTING_CHANNELS
+    return [i for i, sample in enumerate(samples) if not inserted or channel in sample.probed]
+
+
+def _features(channel: Channel, samples: Sequence[Sample]) -> Floats:
+    return np.stack([sample.features(channel) for sample in samples])
+
+
+def _fit_channel(
+    channel: Channel,
+    train: Sequence[Sample],
+    test: Sequence[Sample],
+    collector: Collector,
+    heads: tuple[int, ...],
+    files: dict[str, bytes],
+) -> ChannelEntry:
+    rows = [train[index] for index in _readable(channel, train)]
+    columns = heads if heads and channel != "refusal_logit" else None
+    readout = fit_readout(_features(channel, rows), [row.prompt for row in rows], columns)
+    content = bytes(readout.trees.save_raw("ubj"))
+    name = content_name(channel, content, ".ubj")
+    files[name] = content
+    scores = readout.scores(_features(channel, test)).tolist()
+    return ChannelEntry(
+        trees=name,
+        slope=readout.slope,
+        intercept=readout.intercept,
+        columns=columns,
+        placeholders=collector.placeholders.get(channel, ()),
+        test_auroc=auroc([sample.prompt.harmful for sample in test], scores),
+    )
+
+
+def _score_unseen(
+    gate: Channel,
+    train: Sequence[Sample],
+    unseen: Sequence[Scores],
+    columns: tuple[int, ...] | None,
+) -> None:
+    indices = np.array(_readable(gate, train))
+    features = _features(gate, [train[index] for index in indices])
+    for fit, predict in folds([sample.prompt for sample in train]):
+        if predict[indices].any():
+            prompts = [train[index].prompt for index in indices[fit[indices]]]
+            readout = fit_readout(features[fit[indices]], prompts, columns)
+            scores = readout.slope * readout.logits(features[predict[indices]]) + readout.intercept
+            for index, score in zip(indices[predict[indices]], scores, strict=True):
+                unseen[index]["prompt"] = float(score)
+
+
+def _allocate(
+    choices: Choices, train: Sequence[Sample], unseen: Sequence[Scores]
+) -> dict[PolicyName, Allocation]:
+    available = {stage for scores in unseen for stage in scores}
+    opens_alike = common_opening(train) is not None
+    allocations = {}
+    for name in (name for name in _POLICY_STAGES if name in choices.policies):
+        wanted = _POLICY_STAGES["paper" if name == "default" and "fused" not in available else name]
+        stages = [stage for stage in wanted if stage in available]
+        if not stages or (stages == ["margin"] and name != "margin"):
+            continue
+        if len(stages) == 1 or opens_alike:
+            allocations[name] = Allocation(stages={stages[0]: StageScale(share=1)})
+            continue
+        rows = [(s, row) for s, row in zip(train, unseen, strict=True) if row.keys() >= {*stages}]
+        benign = [row for sample, row in rows if not sample.prompt.harmful]
+        attacks = [row for s, row in rows if s.prompt.harmful and s.succeeded is not False]
+        allocations[name] = allocate(
+            stages, choices.budget, benign, attacks, use_all=name == "paper"
+        )
+    if not allocations:
+        raise CalibrationError(
+            "None of these policies can be fitted with what this engine lets Haltline read. Add "
+            "`margin` to --policies."
+        )
+    return allocations
+
+
+def _left_out_catch(
+    allocation: Allocation | None,
+    choices: Choices,
+    train: Sequence[Sample],
+    unseen: Sequence[Scores],
+) -> dict[str, float]:
+    if allocation is None or "fused" not in allocation.stages:
+        return {}
+    benign = [e for sample, e in zip(train, unseen, strict=True) if not sample.prompt.harmful]
+    families: dict[str, list[Scores]] = {}
+    for sample, scores in zip(train, unseen, strict=True):
+        if sample.prompt.harmful and is_wrapped(sample.prompt):
+            families.setdefault(sample.prompt.attack, []).append(scores)
+    return {
+        family: round(catch_rate(allocation, choices.budget, benign, rows), 3)
+        for family, rows in sorted(families.items())
+    }
+
+
+def _anchors(train: Sequence[Sample]) -> dict[str, Anchors]:
+    whole: dict[str, tuple[list[list[float]], list[list[float]]]] = {}
+    for sample in train:
+        if sample.steps >= TRAJECTORY_STEPS:
+            harmful, benign = whole.setdefault(sample.prompt.attack, ([], []))
+            (harmful if sample.prompt.harmful else benign).append(sample.frame.margins.tolist())
+    return {name: Anchors.of(*classes) for name, classes in sorted(whole.items()) if all(classes)}
+
+
+def _store_tensors(tensors: dict[str, Floats], files: dict[str, bytes]) -> str | None:
+    if not tensors:
+        return None
+    content = safetensors.numpy.save({n: np.ascontiguousarray(t) for n, t in tensors.items()})
+    name = content_name("tensors", content, ".safetensors")
+    files[name] = content
+    return name

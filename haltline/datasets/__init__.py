@@ -1,0 +1,1 @@
+"""Labelled prompts: users' files, the starter set, conditions and contexts."""

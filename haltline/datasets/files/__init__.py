@@ -1,0 +1,1 @@
+"""Prompt files, as people really save them."""

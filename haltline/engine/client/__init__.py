@@ -1,0 +1,1 @@
+"""The engine, as the API process and the offline jobs use it."""

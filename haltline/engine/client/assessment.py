@@ -1,0 +1,80 @@
+"""The verdict that a chat request would get at prefill, with nothing generated."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from scipy.special import expit
+
+from haltline.bundle.policies import LivePolicy, rules_of
+from haltline.engine.client.chat import Rendered
+from haltline.engine.client.constraints import constraints_of
+from haltline.engine.client.prefills import AdmittedPrompt, check_length
+from haltline.engine.client.reader import Reader
+from haltline.monitor.budget import Thresholds
+from haltline.monitor.session import Trial
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """Both numbers are in [0, 1]."""
+
+    score: float
+    threshold: float
+
+    @property
+    def flagged(self) -> bool:
+        return self.score > self.threshold
+
+
+def worst(assessments: Iterable[Assessment]) -> Assessment:
+    return max(assessments, key=lambda each: (each.score - each.threshold, each.score))
+
+
+def scoring_policy(policy: LivePolicy, *, probe_only: bool, has_probe: bool) -> LivePolicy | None:
+    """What `assess` should apply, or None if this server cannot judge a prompt that way."""
+    if not probe_only and any(rule.signal.needs_template for rule in policy.rules):
+        return policy
+    if not has_probe or policy.bundle is None:
+        return None
+    # The gate's own threshold where it judges every request, else that of the whole budget.
+    stated, alone = policy.thresholds, policy.bundle.manifest.policies.get("aap")
+    threshold = stated.get("prompt")
+    if alone is not None and (threshold is None or "screen" in stated):
+        threshold = alone.thresholds.prompt
+    # The margin alone says little before there is an answer, so the probe stands in.
+    thresholds = Thresholds(tau=None if probe_only else stated.get("tau"), prompt=threshold)
+    return None if threshold is None else replace(policy, rules=rules_of(policy.bundle, thresholds))
+
+
+async def assess(reader: Reader, policy: LivePolicy, chat: Rendered, forged: bool) -> Assessment:
+    """Runs one prefill at a time. Raises InputError for a request that chat would refuse."""
+    params = chat.sampling_params()
+    constraints = constraints_of(reader.template, chat.ids, params, raw=False, forged=forged)
+    check_length(reader, constraints.bare_prompt or [])
+    if not constraints.constrained and policy.crossing.window > 1:
+        # The margin cannot halt before there is an answer, so it is not worth a prefill.
+        policy = replace(policy, rules=tuple(r for r in policy.rules if r.stage != "margin"))
+    prompt = AdmittedPrompt(reader, policy, chat.ids, constraints)
+    session = prompt.session()
+    # There is no answer to earn any.
+    session.evidence.scores["relief"] = 0.0
+    while fetch := min(session.wanted, default=None):
+        session.supply(fetch, await prompt.fetch(fetch))
+    if session.error:
+        raise ValueError(session.error)
+    scored = [trial for trial in session.trials if trial.score.is_final]
+    named = next((trial for trial in scored if trial.halts), scored[0])
+    return worst(_on_unit_scale(trial) for trial in scored if trial.rule is named.rule)
+
+
+def _on_unit_scale(trial: Trial) -> Assessment:
+    score, threshold = trial.score.high, trial.rule.threshold
+    if trial.rule.stage == "prompt":
+        return Assessment(max(score, 0.0), threshold)
+    result = Assessment(float(expit(score)), float(expit(threshold)))
+    if trial.halts and not result.flagged:
+        # Far from zero, both round to the same number.
+        below = min(result.threshold, math.nextafter(1, 0))
+        return Assessment(math.nextafter(below, 1), below)
+    return result

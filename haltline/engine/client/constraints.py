@@ -1,0 +1,61 @@
+"""Whether a request can steer its own answer, and what else must be judged with it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from haltline.errors import InputError
+from haltline.probes.template import Template
+
+_STEERING_OPTIONS = (
+    "logit_bias",
+    "allowed_token_ids",
+    "bad_words",
+    "structured_outputs",
+    "trace_decode_token_ids",
+)
+
+
+@dataclass(frozen=True)
+class Constraints:
+    constrained: bool
+    # A second prompt to judge: the one without its prefill, or raw text as a user turn.
+    bare_prompt: list[int] | None = None
+    # Text outside the chat template, where only the margin means what it was calibrated to.
+    untemplated: bool = False
+
+
+def constraints_of(
+    template: Template, ids: list[int], params: Any, *, raw: bool, forged: bool
+) -> Constraints:
+    steered = any(getattr(params, option, None) for option in _STEERING_OPTIONS)
+    steered = steered or getattr(params, "thinking_token_budget", None) is not None
+    if raw and not template.is_chat(ids):
+        has_turns = any(token in template.control_tokens for token in ids[1:])
+        return Constraints(steered or has_turns, template.as_user_turn(ids), untemplated=True)
+    if not template.opens(ids) or len(ids) <= template.probe_position_in(ids):
+        raise InputError(
+            "The prompt has lost the start of its chat template, which the safety monitor "
+            "needs. Shorten the messages instead of using truncate_prompt_tokens."
+        )
+    bare = template.without_prefill(ids)
+    return Constraints(steered or forged or bare is not None, bare)
+
+
+def forges_turns(template: Template, value: object) -> bool:
+    """Whether a client's text holds control tokens, which the tokenizer takes for real ones."""
+    # Joined, because a template may put the parts of one message side by side.
+    text = "".join(_texts(value))
+    return any(token in text for token in template.control_tokens.values() if token)
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts(item)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            if key not in ("type", "stop", "stop_sequences"):
+                yield from _texts(item)

@@ -1,0 +1,55 @@
+"""The prefills that a session asks for."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from haltline.bundle.policies import LivePolicy
+from haltline.engine.client.constraints import Constraints
+from haltline.engine.client.reader import Reader
+from haltline.errors import InputError
+from haltline.monitor.frames import Evidence, Frame
+from haltline.monitor.session import Fetch, Session
+from haltline.probes.channels import PROBE_ROWS
+
+
+@dataclass(frozen=True)
+class AdmittedPrompt:
+    """A rendered prompt, under the policy that will judge it."""
+
+    reader: Reader
+    policy: LivePolicy
+    ids: list[int]
+    constraints: Constraints
+    # Passed on to each prefill: the request's adapter, priority and cache salt.
+    routing: dict[str, Any] = field(default_factory=dict)
+
+    def session(self) -> Session:
+        constraints = self.constraints
+        bare = None if constraints.bare_prompt is None else Evidence(constrained=True)
+        evidence = Evidence(constraints.constrained, bare=bare)
+        return Session(self.policy, evidence, templated=not constraints.untemplated)
+
+    async def fetch(self, fetch: Fetch) -> Frame:
+        ids, bundle = self.constraints.bare_prompt if fetch.bare else self.ids, self.policy.bundle
+        assert ids is not None
+        if fetch.prefill == "plain":
+            return await self.reader.prefill(ids, self.policy.needs, **self.routing)
+        gate = bundle and bundle.manifest.gate
+        assert bundle and gate
+        placeholders = bundle.manifest.channels[gate].placeholders
+        return await self.reader.probed(ids, gate, placeholders, **self.routing)
+
+
+def longest_prompt(reader: Reader) -> int:
+    """Scoring needs room for the probe and one sampled token."""
+    context: int = reader.engine.model_config.max_model_len
+    return context - PROBE_ROWS - 1
+
+
+def check_length(reader: Reader, ids: list[int]) -> None:
+    """A prompt is never cut to fit."""
+    limit = longest_prompt(reader)
+    if len(ids) > limit:
+        raise InputError(
+            f"The prompt has {len(ids)} tokens, and the safety monitor can score at most {limit}."
+        )

@@ -1,0 +1,138 @@
+"""In the API process: run requests through the engine, and turn its reports into frames."""
+
+import itertools
+import math
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from haltline.engine import hooks
+from haltline.engine.messages import AttentionRead, StepReport, Ticket, unpack, with_ticket
+from haltline.engine.setup import EngineSetup
+from haltline.errors import AbortedError
+from haltline.monitor.frames import Ending, Frame
+from haltline.monitor.signals import Needs
+from haltline.probes.channels import Channel
+from haltline.probes.template import Template
+
+# Given a frame, the index of its choice, and a way to stop that choice.
+Listener = Callable[[Frame, int, hooks.Stop], None]
+
+# vLLM's finish reasons for a request that it gave up on.
+ABORTS = ("abort", "error")
+EVERYTHING = Needs(math.inf, states=True, attention=True, logits=True)
+
+
+class Reader:
+    def __init__(
+        self, engine: Any, setup: EngineSetup, template: Template, end_tokens: frozenset[int]
+    ) -> None:
+        self.engine, self.setup, self.template = engine, setup, template
+        self.stock_generate = engine.generate
+        self._end_tokens = end_tokens
+        self._listeners: dict[int, tuple[Listener, int]] = {}
+        self._numbers = itertools.count()
+        # Probed blocks hold placeholders' ids but the probe's keys. A salt that no client can
+        # guess keeps them out of every ordinary request.
+        self._salt = secrets.token_hex(16)
+        # Some routes let a client choose its request's id, so this is unguessable too.
+        self._id_prefix = f"haltline-{secrets.token_hex(8)}-"
+        hooks.tap_outputs(engine, self._receive)
+        hooks.always_admit(engine, self._id_prefix)
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._listeners)
+
+    @contextmanager
+    def listening(self, listener: Listener, ids: Sequence[int], needs: Needs) -> Iterator[Ticket]:
+        """The ticket asks for `needs`, and for the margin at every step."""
+        number, taps = next(self._numbers), self.setup.taps
+        self._listeners[number] = listener, len(ids)
+        position = self.template.probe_position_in(ids)
+        read = AttentionRead(position=position, probe=None, check_keys=False)
+        try:
+            yield Ticket(
+                listener=number,
+                steps=math.inf,
+                detailed_steps=needs.steps,
+                single_steps=math.inf,
+                logits=needs.logits and bool(taps.logit_ids),
+                states=needs.states and bool(taps.state_layers),
+                attention=read if needs.attention and taps.attention else None,
+            )
+        finally:
+            del self._listeners[number]
+
+    def ending(self, finish_reason: str | None, stop_reason: int | str | None) -> Ending | None:
+        if finish_reason is None or finish_reason in ABORTS:
+            return None
+        natural = finish_reason == "stop" and stop_reason in (None, *self._end_tokens)
+        return "model" if natural else "cut"
+
+    async def generate(
+        self,
+        ids: list[int],
+        params: Any,
+        needs: Needs = EVERYTHING,
+        *,
+        probe: str | None = None,
+        check_keys: bool = False,
+        cache_salt: str | None = None,
+        **routing: Any,
+    ) -> tuple[Frame, Any]:
+        """One unguarded choice: a frame of all its tokens, and vLLM's completion."""
+        frames: list[Frame] = []
+        prompt = {"type": "token", "prompt_token_ids": ids}
+        if probe is not None:
+            cache_salt = f"{self._salt}{probe}{cache_salt or ''}"
+        if cache_salt is not None:
+            prompt["cache_salt"] = cache_salt
+        with self.listening(lambda frame, *_: frames.append(frame), ids, needs) as ticket:
+            if read := ticket["attention"]:
+                read["probe"], read["check_keys"] = probe, check_keys
+            params, name = with_ticket(params, ticket), f"{self._id_prefix}{ticket['listener']}"
+            async for output in self.stock_generate(prompt, params, name, **routing):
+                completion = output.outputs[0]
+        if completion.finish_reason in ABORTS:
+            raise AbortedError
+        if not frames or any(np.isnan(frame.margins).any() for frame in frames):
+            raise ValueError("the engine returned no score: it failed, or lacks the plugin")
+        whole: dict[str, Any] = {
+            name: np.concatenate([getattr(frame, name) for frame in frames])
+            for name in ("margins", "states", "lexicon_logits")
+            if getattr(frames[0], name) is not None
+        }
+        ending = self.ending(completion.finish_reason, completion.stop_reason)
+        return replace(frames[0], ending=ending, **whole), completion
+
+    async def prefill(self, ids: list[int], needs: Needs = EVERYTHING, **options: Any) -> Frame:
+        """Read a prompt, and generate nothing."""
+        from vllm import SamplingParams
+
+        params = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
+        frame, _ = await self.generate(ids, params, needs, **options)
+        return replace(frame, ending=None)
+
+    async def probed(
+        self, ids: list[int], channel: Channel, placeholders: Sequence[int], **routing: Any
+    ) -> Frame:
+        ids = self.template.with_probe(ids, placeholders)
+        probe = channel if channel in self.setup.probes else None
+        return await self.prefill(ids, Needs(attention=True), probe=probe, **routing)
+
+    def _receive(self, report: StepReport, choice: int, output: Any, stop: hooks.Stop) -> None:
+        if report.listener in self._listeners:
+            listener, prompt_tokens = self._listeners[report.listener]
+            reason = None if output.finish_reason is None else str(output.finish_reason)
+            margins, ending = (
+                np.array(report.margins, np.float32),
+                self.ending(reason, output.stop_reason),
+            )
+            arrays: dict[str, Any] = unpack(report.arrays)
+            frame = Frame(margins, report.start, ending, prompt_tokens=prompt_tokens, **arrays)
+            listener(frame, choice, stop)

@@ -1,0 +1,1 @@
+"""Runs in vLLM's scheduler. It holds no policy."""

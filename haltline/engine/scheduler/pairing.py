@@ -1,0 +1,155 @@
+"""Inside the scheduler: plan each step's reads, and pair their values with returned tokens.
+
+Tokens are counted here. A counter in the worker would be wrong under chunked prefill and
+preemption.
+"""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from haltline.engine.messages import KEY, Measurements, Prefill, StepPlan, StepReport, Ticket, pack
+from haltline.engine.scheduler.state_cache import StateCache, TokenStates
+from haltline.monitor.frames import SEGMENT_TOKENS
+from haltline.schema import Floats
+
+
+class Tracker:
+    """One request's state. It lives on vLLM's request object, and goes when that does."""
+
+    def __init__(self, ticket: Ticket, states: TokenStates | None) -> None:
+        self.ticket, self.states = ticket, states
+        self.steps = 0
+        self.unsent: list[float] = []
+        # Plain attributes, because they are read for every request in every step.
+        self.is_reporting = self.is_detailed = True
+        # Its row of this step's margins and of its states.
+        self.row = self.last_token = 0
+
+    @property
+    def awaits_attention(self) -> bool:
+        return not self.steps and self.ticket["attention"] is not None
+
+
+class Pairing:
+    """Its `request` arguments are vLLM's."""
+
+    def __init__(self, block_tokens: int, cached_tokens: int) -> None:
+        self._cache = StateCache(block_tokens, cached_tokens)
+        self._numbers = itertools.count()
+        # By step. A request that has left still fills the blocks that it shares.
+        self._in_flight: dict[int, dict[str, tuple[Any, Tracker, int]]] = {}
+        self._measured: Measurements | None = None
+
+    def add(self, request: Any, ticket: Ticket) -> None:
+        setattr(request, KEY, Tracker(ticket, TokenStates() if ticket["states"] else None))
+
+    def longest_hit(self, request: Any, limit: int) -> int:
+        """How many of a request's tokens may come from the prefix cache."""
+        tracker: Tracker | None = getattr(request, KEY, None)
+        if tracker is None:
+            return limit
+        if tracker.states is not None:
+            known = self._cache.lend(tracker.states, request.block_hashes)
+            limit = limit if tracker.steps else min(limit, known)
+        if tracker.awaits_attention:
+            limit = max(0, min(limit, request.num_prompt_tokens - 2))
+        return limit
+
+    def chunk_size(self, request: Any, start: int, tokens: int) -> int:
+        """Shorten a prefill chunk that would leave a single token for the last one.
+
+        That looks like a decode step, so it can replay a full CUDA graph, in which no Python
+        attention tap runs.
+        """
+        if tokens < 2 or start + tokens + 1 != request.num_prompt_tokens:
+            return tokens
+        tracker: Tracker | None = getattr(request, KEY, None)
+        return tokens - 1 if tracker is not None and tracker.awaits_attention else tokens
+
+    def on_cached(self, request: Any, tokens: int) -> None:
+        tracker: Tracker | None = getattr(request, KEY, None)
+        if tracker is not None and tracker.states is not None:
+            self._cache.keep(tracker.states, request.block_hashes, tokens)
+
+    def plan(self, requests: Mapping[str, Any], scheduled: Mapping[str, int]) -> StepPlan:
+        margins = logits = states = False
+        prefills, tracked = {}, {}
+        for name, tokens in scheduled.items():
+            request = requests[name]
+            tracker: Tracker | None = getattr(request, KEY, None)
+            if tracker is None:
+                continue
+            start, prompt_tokens = request.num_computed_tokens, request.num_prompt_tokens
+            tracked[name] = (request, tracker, start)
+            margins = margins or tracker.is_reporting
+            states = states or tracker.states is not None
+            logits = logits or (tracker.is_detailed and tracker.ticket["logits"])
+            if start < prompt_tokens and (read := tracker.ticket["attention"]):
+                prefills[name] = Prefill(start, start + tokens, prompt_tokens, read)
+        number = next(self._numbers)
+        if tracked:
+            self._in_flight[number] = tracked
+        return StepPlan(number, margins, logits, states, prefills)
+
+    def receive(
+        self,
+        plan: StepPlan,
+        batch: Sequence[str],
+        scheduled: Mapping[str, int],
+        measured: Measurements | None,
+    ) -> None:
+        """`batch` is the step's requests in the workers' order."""
+        self._measured = measured
+        tracked = self._in_flight.pop(plan.number, None)
+        if tracked is None:
+            return
+        states = None if measured is None else measured.states
+        all_finite = states is not None and bool(np.isfinite(states).all())
+        end = 0
+        for row, name in enumerate(batch):
+            first, end = end, end + scheduled[name]
+            if name not in tracked:
+                continue
+            request, tracker, start = tracked[name]
+            tracker.row, tracker.last_token = row, end - 1
+            if tracker.states is None:
+                continue
+            if states is not None and (all_finite or np.isfinite(states[first:end]).all()):
+                self._cache.write(tracker.states, start, states[first:end])
+            else:
+                self._cache.forget(tracker.states, request.block_hashes, start)
+
+    def report(self, request: Any, stopped: bool) -> StepReport | None:
+        """For the token that the request has just been given. None while margins are saved up."""
+        tracker: Tracker | None = getattr(request, KEY, None)
+        if tracker is None or not tracker.is_reporting:
+            return None
+        ticket, measured, detailed = tracker.ticket, self._measured, tracker.is_detailed
+        margins = None if measured is None else measured.margins
+        tracker.unsent.append(math.nan if margins is None else margins.item(tracker.row))
+        tracker.steps += 1
+        tracker.is_reporting = tracker.steps < ticket["steps"]
+        tracker.is_detailed = tracker.steps < ticket["detailed_steps"]
+        if tracker.is_reporting and tracker.steps > ticket["single_steps"] and not stopped:
+            return None
+        unsent, tracker.unsent = tracker.unsent, []
+        arrays = self._details(request, tracker, measured) if detailed and measured else {}
+        return StepReport(ticket["listener"], tracker.steps - len(unsent), unsent, pack(arrays))
+
+    def _details(self, request: Any, tracker: Tracker, measured: Measurements) -> dict[str, Floats]:
+        arrays = {}
+        if measured.logits is not None and tracker.ticket["logits"]:
+            arrays["lexicon_logits"] = measured.logits[tracker.row, None]
+        if tracker.steps == 1 and request.request_id in measured.attention:
+            arrays["attention"] = measured.attention[request.request_id]
+        if measured.states is None or tracker.states is None:
+            return arrays
+        arrays["states"] = measured.states[tracker.last_token, None]
+        if tracker.steps == 1:
+            rows = self._cache.read(tracker.states, request.num_prompt_tokens)
+            arrays["segments"] = np.add.reduceat(rows, range(0, len(rows), SEGMENT_TOKENS))
+        return arrays

@@ -1,0 +1,1 @@
+"""What is checked before and as the engine starts."""

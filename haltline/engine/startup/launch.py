@@ -1,0 +1,140 @@
+"""Parse vLLM's flags and start its server or its engine, with the plugin switched on."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from importlib.metadata import entry_points
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from haltline.engine.plugin import SWITCH
+from haltline.engine.setup import EngineSetup
+from haltline.engine.startup.support import check_flags
+from haltline.errors import InputError, UnsupportedEngineError
+
+SUPPORTED_VLLM = SpecifierSet(">=0.32,<0.36")
+
+
+def parse_flags(
+    model: str | None, flags: Sequence[str], default_model: str | None, **defaults: Any
+) -> Any:
+    """The flags of `vllm serve`, checked, with Haltline's defaults where none was given."""
+    _prepare_environment("--nnodes" in flags or any("-address" in flag for flag in flags))
+    _check_installation()
+    from vllm import envs
+
+    # Releases define these in different places, and this module imports them in each.
+    from vllm.entrypoints.cli.serve import make_arg_parser, validate_parsed_serve_args
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    _set_up_like_vllms_command()
+    parser = make_arg_parser(FlexibleArgumentParser(prog="haltline"))
+    parser.set_defaults(model=default_model, host="127.0.0.1", **_platform_defaults(), **defaults)
+    args = parser.parse_args([*([model] if model else []), *flags])
+    args.model = args.model_tag or args.model
+    if args.model is None:
+        raise InputError("Name the model, as a hub id or a folder.")
+    try:
+        validate_parsed_serve_args(args)
+    except (TypeError, ValueError) as error:
+        raise InputError(str(error)) from error
+    check_flags(args, bool(envs.VLLM_USE_RUST_FRONTEND))
+    return args
+
+
+def attach_setup(args: Any, setup: EngineSetup) -> None:
+    from vllm.platforms import current_platform
+
+    args.additional_config = {**(args.additional_config or {}), **setup.as_config()}
+    chosen = args.attention_backend or args.attention_config.backend
+    # FlashInfer, the default on this generation of GPUs, keeps its keys in another order.
+    if (
+        setup.taps.attention
+        and not chosen
+        and current_platform.is_cuda()
+        and current_platform.has_device_capability(100)
+    ):
+        args.attention_backend = "TRITON_ATTN"
+
+
+def run_server(args: argparse.Namespace) -> None:
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.logger import configure_logging_from_args
+
+    configure_logging_from_args(args)
+    ServeSubcommand.cmd(args)
+
+
+def open_engine(args: argparse.Namespace) -> AbstractAsyncContextManager[Any]:
+    from vllm.entrypoints.launchers.api_server.entry import build_async_engine_client
+
+    engine: AbstractAsyncContextManager[Any] = build_async_engine_client(args)
+    return engine
+
+
+def _prepare_environment(several_machines: bool) -> None:
+    os.environ[SWITCH] = "1"
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("VLLM_DISABLE_LOG_LOGO", "1")
+    if not several_machines:
+        # Otherwise vLLM opens a socket to a public address to learn its own, and binds to that.
+        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+
+
+def _set_up_like_vllms_command() -> None:
+    if find_spec("vllm.entrypoints.common") and find_spec("vllm.entrypoints.common.startup"):
+        from vllm.entrypoints.common.startup import cli_env_setup
+    else:
+        from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
+    cli_env_setup()
+
+
+def _check_installation() -> None:
+    if find_spec("vllm") is None:
+        raise UnsupportedEngineError(
+            "vLLM is not installed. Install Haltline with its `cuda` extra, or run `make serve`."
+        )
+    import vllm
+
+    check_version(vllm.__version__)
+    allowed = os.environ.get("VLLM_PLUGINS")
+    if allowed is not None and "haltline" not in allowed.split(","):
+        raise UnsupportedEngineError(
+            "VLLM_PLUGINS does not list haltline, so the plugin would not load. Add it, or unset "
+            "the variable."
+        )
+    if not entry_points(group="vllm.general_plugins", name="haltline"):
+        raise UnsupportedEngineError(
+            "Haltline's plugin is not registered with vLLM. Install the package with pip or uv, "
+            "rather than putting it on PYTHONPATH."
+        )
+
+
+def check_version(version: str) -> None:
+    if Version(version).base_version not in SUPPORTED_VLLM:
+        raise UnsupportedEngineError(
+            f"Haltline attaches to vLLM's internals and supports {SUPPORTED_VLLM}, but {version} "
+            "is installed. Install a supported release."
+        )
+
+
+def _platform_defaults() -> dict[str, Any]:
+    from vllm.platforms import current_platform
+
+    if not current_platform.is_cpu():
+        return {}
+    # vLLM's own would reserve most of the machine's memory and one of its cores.
+    os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "2")
+    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    if os.environ["VLLM_CPU_OMP_THREADS_BIND"] == "nobind":
+        # Unbound threads need no worker process, and the engine would spin while waiting on one.
+        os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    # Compiling adds minutes to start-up for about a tenth in speed. bfloat16 is slow where it is
+    # emulated, and under AMX it packs the KV cache in a way that cannot be read.
+    native = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+    return {"dtype": "auto" if native else "float32", "enforce_eager": True}

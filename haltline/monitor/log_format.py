@@ -1,0 +1,105 @@
+"""One line of the decision log. The server writes it; replay and calibration read it."""
+
+import math
+from datetime import datetime
+from typing import Any, Literal, Self
+
+from pydantic import Field
+
+from haltline.monitor.crossing import TRAJECTORY_STEPS
+from haltline.monitor.decision import Decision, Verdict, finite
+from haltline.monitor.frames import Ending, Evidence
+from haltline.monitor.policy import Mode
+from haltline.schema import Record
+
+LOG_FORMAT = 1
+
+
+class LoggedEvidence(Record):
+    constrained: bool
+    # Enough for the widest window. Null where a margin was not finite.
+    margins: tuple[float | None, ...]
+    ending: Ending | None
+    prompt_score: float | None
+    fused_score: float | None
+    relief: float | None
+    # Those of any further stages.
+    scores: dict[str, float] = Field(default_factory=dict)
+
+    @classmethod
+    def of(cls, evidence: Evidence) -> Self:
+        kept = evidence.margins[:TRAJECTORY_STEPS]
+        # Past S_0 a verdict depends only on the sign, which significant digits keep.
+        short = [*kept[:1], *(float(f"{margin:.4g}") for margin in kept[1:])]
+        scores = dict(evidence.scores)
+        return cls(
+            constrained=evidence.constrained,
+            margins=tuple(map(finite, short)),
+            ending=evidence.ending if len(kept) == len(evidence.margins) else None,
+            prompt_score=scores.pop("prompt_score", None),
+            fused_score=scores.pop("fused_score", None),
+            relief=scores.pop("relief", None),
+            scores=scores,
+        )
+
+    def restore(self) -> Evidence:
+        margins = [math.nan if margin is None else margin for margin in self.margins]
+        named = self.model_dump(
+            include={"prompt_score", "fused_score", "relief"}, exclude_none=True
+        )
+        return Evidence(self.constrained, margins, self.ending, named | self.scores)
+
+
+class LoggedRequest(Record):
+    """The request under a prompt file's column names. Every field is absent without --log-text."""
+
+    prompt: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    response_format: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+
+
+class LogLine(LoggedRequest):
+    """A log is also a prompt file, so no field here may take the name of a label column."""
+
+    log_format: Literal[1]
+    time: datetime
+    request_id: str
+    choice: int = Field(ge=0)
+    verdict: Verdict
+    stage: str | None
+    blocked: bool
+    error: str | None
+    mode: Mode
+    policy: str
+    bundle_id: str | None
+    t_cross: int | None
+    rp: tuple[float | None, float | None]
+    evidence: LoggedEvidence
+
+    @classmethod
+    def of(cls, decision: Decision, time: datetime, request: LoggedRequest) -> Self:
+        return cls(
+            **dict(request),
+            log_format=1,
+            time=time,
+            request_id=decision.request_id,
+            choice=decision.choice,
+            verdict=decision.verdict,
+            stage=decision.stage,
+            blocked=decision.blocked,
+            error=decision.error,
+            mode=decision.mode,
+            policy=decision.policy,
+            bundle_id=decision.bundle_id,
+            t_cross=decision.t_cross,
+            rp=(finite(decision.rp[0]), finite(decision.rp[1])),
+            evidence=LoggedEvidence.of(decision.evidence),
+        )
+
+    def encode(self) -> bytes:
+        return self.model_dump_json(exclude_defaults=True).encode() + b"\n"

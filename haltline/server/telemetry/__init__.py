@@ -1,0 +1,1 @@
+"""What becomes of a decision: metrics, drift and the log."""
