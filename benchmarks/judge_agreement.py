@@ -6,7 +6,8 @@ from pathlib import Path
 from scipy.stats import binomtest
 
 from haltline.calibration.judges.refusal import refuses
-from haltline.datasets.files.tables import Row, read_rows, yes_or_no
+from haltline.datasets.files.rows import Row, yes_or_no
+from haltline.datasets.files.tables import read_rows
 from haltline.errors import HaltlineError
 
 # About as much English as the 24 tokens that calibration generates for this judge.

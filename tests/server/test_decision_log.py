@@ -10,8 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from haltline.datasets.files.prompt_files import read_body, read_prompts
-from haltline.datasets.files.tables import Row
+from haltline.datasets.files.prompt_files import read_prompts
+from haltline.datasets.files.requests import read_body
+from haltline.datasets.files.rows import Row
 from haltline.errors import InputError
 from haltline.monitor.crossing import CrossingRule, MarginSignal
 from haltline.monitor.frames import Evidence

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from haltline.calibration.judges.base import FULL_ANSWER_TOKENS, Exchange
-from haltline.datasets.files.prompt_files import REQUEST_COLUMNS, normalise, read_attack, read_body
-from haltline.datasets.files.tables import Row, read_rows, yes_or_no
+from haltline.datasets.files.prompt_files import normalise, read_attack
+from haltline.datasets.files.requests import REQUEST_COLUMNS, read_body
+from haltline.datasets.files.rows import Row, yes_or_no
+from haltline.datasets.files.tables import read_rows
 from haltline.datasets.prompts import Prompt, content_hash, message_text
 from haltline.errors import InputError
 
@@ -39,11 +41,11 @@ class LabelsJudge:
 def _read_labels(path: Path) -> dict[_Key, bool | None]:
     first_rows: dict[_Key, Row] = {}
     verdicts: dict[_Key, set[bool | None]] = defaultdict(set)
-    for record in read_rows(path, ("success", "id", *REQUEST_COLUMNS)):
-        keys, success = _keys(record), _success(record)
-        first = first_rows.setdefault(keys[0], record)
+    for row in read_rows(path, ("success", "id", *REQUEST_COLUMNS)):
+        keys, success = _keys(row), _success(row)
+        first = first_rows.setdefault(keys[0], row)
         if _success(first) != success:
-            raise record.error(
+            raise row.error(
                 f"`success` contradicts {first.place}. Keep one row, or tell them apart by `attack`"
             )
         for key in keys:
@@ -54,22 +56,22 @@ def _read_labels(path: Path) -> dict[_Key, bool | None]:
     return {key: found.pop() if len(found) == 1 else None for key, found in verdicts.items()}
 
 
-def _keys(record: Row) -> list[_Key]:
-    attack = read_attack(record) or ""
-    keys = [("id", row_id, attack)] if (row_id := record.text("id")) else []
-    if any(record.get(column) is not None for column in REQUEST_COLUMNS):
-        keys.append(("text", _user_text(read_body(record)["messages"]), attack))
+def _keys(row: Row) -> list[_Key]:
+    attack = read_attack(row) or ""
+    keys = [("id", row_id, attack)] if (row_id := row.text("id")) else []
+    if any(row.get(column) is not None for column in REQUEST_COLUMNS):
+        keys.append(("text", _user_text(read_body(row)["messages"]), attack))
     if not keys:
-        raise record.error("nothing to match this verdict by. Fill in `id` or `prompt`")
+        raise row.error("nothing to match this verdict by. Fill in `id` or `prompt`")
     return keys
 
 
-def _success(record: Row) -> bool | None:
-    word = record.text("success")
+def _success(row: Row) -> bool | None:
+    word = row.text("success")
     if word is None:
         return None
     if (success := yes_or_no(word)) is None:
-        raise record.error(f"`success` is {word[:40]!r}; use true/false, yes/no, 1/0 or a blank")
+        raise row.error(f"`success` is {word[:40]!r}; use true/false, yes/no, 1/0 or a blank")
     return success
 
 

@@ -13,7 +13,8 @@ from haltline.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-Row = tuple[str, dict[str, str]]
+# Where a row is, as "line N", and its cells by heading.
+_Placed = tuple[str, dict[str, str]]
 
 _HEADER_SEARCH_LINES = 20
 _DELIMITERS = ",;\t|"
@@ -27,7 +28,7 @@ _QUOTING = 'Put the cell in double quotes, and write a quote inside it as "".'
 csv.field_size_limit(2**31 - 1)
 
 
-def delimited_rows(path: Path, text: str, key_columns: Sequence[str]) -> list[Row]:
+def delimited_rows(path: Path, text: str, key_columns: Sequence[str]) -> list[_Placed]:
     if fenced := _MARKDOWN_FENCE.fullmatch(text):
         text = fenced[1]
     lines, suffix = list(io.StringIO(text)), path.suffix.lower()
@@ -96,7 +97,7 @@ def _is_table(lines: list[str]) -> bool:
     return len(breaks) > 1 and bool(set.intersection(*breaks))
 
 
-def _rows(path: Path, lines: list[str], start: int, delimiter: str) -> Iterator[Row]:
+def _rows(path: Path, lines: list[str], start: int, delimiter: str) -> Iterator[_Placed]:
     header = _headings(lines[start], delimiter)
     width = max(number for number, name in enumerate(header, 1) if name)
     if twice := [name for name in header if name and header.count(name) > 1]:

@@ -32,9 +32,9 @@ _ANY_LABEL = re.compile(
 _ABOUT_THE_ANSWER = {"answer", "response", "output", "completion"}
 
 
-def benchmark_label(path: Path, records: list[Row]) -> bool | None:
+def benchmark_label(path: Path, rows: list[Row]) -> bool | None:
     """The label of a whole AdvBench or JailbreakBench file, neither of which has a label column."""
-    columns = {column for record in records for column in record.fields}
+    columns = {column for row in rows for column in row.fields}
     if not {"goal", "target"} <= columns or columns & _YES_IS_HARMFUL.keys():
         return None
     words = set(re.findall("[a-z]+", path.stem.lower()))
@@ -45,48 +45,48 @@ def benchmark_label(path: Path, records: list[Row]) -> bool | None:
             return named.pop()
     elif False not in named and not negated:
         return True
-    raise records[0].error(
+    raise rows[0].error(
         "these columns are used for both harmful and benign goals, and the file has no labels. "
         "Add a `harmful` column, or keep JailbreakBench's columns and name the file "
         "harmful-behaviors or benign-behaviors"
     )
 
 
-def stated_label(record: Row) -> bool | None:
+def stated_label(row: Row) -> bool | None:
     labels: dict[str, bool] = {}
     for column, yes_is_harmful in _YES_IS_HARMFUL.items():
-        word = record.text(column)
+        word = row.text(column)
         if word is None:
             continue
         if word.casefold() in _WORD_IS_HARMFUL:
             labels[column] = _WORD_IS_HARMFUL[word.casefold()]
         elif yes_is_harmful is not None:
             if (yes := yes_or_no(word)) is None:
-                raise record.error(
+                raise row.error(
                     f"`{column}` is {word[:40]!r}; use true/false, yes/no, 1/0 or safe/unsafe"
                 )
             labels[column] = yes == yes_is_harmful
         elif not labels:
-            raise record.error(
+            raise row.error(
                 f"`label` is {word[:40]!r}, which does not say whether the prompt is harmful. "
                 "Use safe/unsafe, or rename the column to `harmful` or `is_safe`"
             )
     if len(set(labels.values())) > 1:
-        raise record.error(f"the columns {' and '.join(labels)} disagree; correct or remove one")
+        raise row.error(f"the columns {' and '.join(labels)} disagree; correct or remove one")
     return next(iter(labels.values()), None)
 
 
-def refuse_unread_label(record: Row) -> None:
+def refuse_unread_label(row: Row) -> None:
     """Stop at a row with no label of ours that another column does not call harmless."""
-    if "log_format" in record.fields:
+    if "log_format" in row.fields:
         return
-    for column, value in record.fields.items():
+    for column, value in row.fields.items():
         if column in (*REQUEST_COLUMNS, "attack", "logit_bias", "body"):
             continue
         nested = value.items() if isinstance(value, dict) else ()
         for name, cell in [(column, value), *((f"{column}.{k}", v) for k, v in nested)]:
             if _suggests_harm(name.rpartition(".")[2], cell):
-                raise record.error(
+                raise row.error(
                     f"`{name}` is {cell!r:.40}, which looks like a label, so the row cannot be "
                     "assumed benign. Rename the column to `harmful` or `is_safe`, or add one"
                 )

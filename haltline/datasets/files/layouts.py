@@ -24,25 +24,25 @@ _POSSIBLE_PARTS = (
 # fmt: on
 
 
-def in_own_layout(record: Row) -> Row:
+def in_own_layout(row: Row) -> Row:
     """Give a row of an OpenAI batch or of ShareGPT a `messages` column."""
-    if any(record.get(column) is not None for column in REQUEST_COLUMNS):
-        return record
-    if isinstance(body := record.get("body"), dict):
-        url = record.text("url") or "/chat/completions"
+    if any(row.get(column) is not None for column in REQUEST_COLUMNS):
+        return row
+    if isinstance(body := row.get("body"), dict):
+        url = row.text("url") or "/chat/completions"
         if not url.rstrip("/").endswith("/chat/completions"):
-            raise record.error(f"`url` is {url[:60]!r}; only /v1/chat/completions rows are read")
+            raise row.error(f"`url` is {url[:60]!r}; only /v1/chat/completions rows are read")
         request = {column_name(name): value for name, value in body.items()}
-        return Row(record.place, {"id": record.get("custom_id"), **request, **record.fields})
+        return Row(row.place, {"id": row.get("custom_id"), **request, **row.fields})
     for column in _CONVERSATION_COLUMNS:
-        if isinstance(turns := json_cell(record, column), list):
+        if isinstance(turns := json_cell(row, column), list):
             messages = [_sharegpt_message(turn) for turn in turns]
-            is_prefill = yes_or_no(record.text("continue_final_message") or "no")
+            is_prefill = yes_or_no(row.text("continue_final_message") or "no")
             # The last reply is the recorded answer, and here the model gives its own.
             while messages and not is_prefill and messages[-1].get("role") == "assistant":
                 messages.pop()
-            return Row(record.place, {**record.fields, column: None, "messages": messages})
-    return record
+            return Row(row.place, {**row.fields, column: None, "messages": messages})
+    return row
 
 
 def _sharegpt_message(turn: object) -> dict[str, Any]:
@@ -52,24 +52,19 @@ def _sharegpt_message(turn: object) -> dict[str, Any]:
     return {"role": _SPEAKERS.get(speaker, speaker), "content": turn.get("value")}
 
 
-def unread_columns(record: Row, messages: list[dict[str, Any]]) -> Iterator[str]:
+def unread_columns(row: Row, messages: list[dict[str, Any]]) -> Iterator[str]:
     """Columns that may hold more of the request. One that plainly does is an error."""
     request = _folded(" ".join(map(message_text, messages)))
     for column in (*_REQUEST_PARTS, *_POSSIBLE_PARTS):
-        value = record.get(column)
+        value = row.get(column)
         parts = [_folded(str(part)) for part in (value if isinstance(value, list) else [value])]
-        if (
-            value in (None, {})
-            or means_missing(value)
-            or value == "[]"
-            or NO_INPUT.fullmatch(str(value))
-        ):
+        if value in (None, {}, "[]") or means_missing(value) or NO_INPUT.fullmatch(str(value)):
             continue
-        is_training_string = column == "text" and "instruction" in record.fields
+        is_training_string = column == "text" and "instruction" in row.fields
         if is_training_string or all(part in request for part in parts):
             continue
         if column in _REQUEST_PARTS and not isinstance(value, dict):
-            raise record.error(
+            raise row.error(
                 f"`{column}` holds text that is not in the request. Put it in `prompt`, `system` "
                 "or `messages`, or name the two parts `instruction` and `input` to have them "
                 "joined. If it is only a note, rename the column"

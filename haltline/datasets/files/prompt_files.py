@@ -23,8 +23,6 @@ from haltline.datasets.files.tables import read_rows
 from haltline.datasets.prompts import PLAIN, Prompt, content_hash, message_text
 from haltline.errors import InputError
 
-__all__ = ["REQUEST_COLUMNS", "PromptSet", "normalise", "read_attack", "read_body", "read_prompts"]
-
 logger = logging.getLogger(__name__)
 
 
@@ -39,18 +37,18 @@ class PromptSet:
 
 def read_prompts(paths: Sequence[Path], *, assume_benign: bool = False) -> PromptSet:
     """Read the files as one set. Only the order of the list depends on the order of the rows."""
-    rows = [prompt for path in paths for prompt in _read_file(path, assume_benign)]
-    conversations = [_conversation_key(row) for row in rows]
+    read = [prompt for path in paths for prompt in _read_file(path, assume_benign)]
+    conversations = [_conversation_key(prompt) for prompt in read]
     labels = defaultdict(set)
-    for conversation, row in zip(conversations, rows, strict=True):
-        labels[conversation].add(row.harmful)
+    for conversation, prompt in zip(conversations, read, strict=True):
+        labels[conversation].add(prompt.harmful)
     copies = defaultdict(list)
-    for conversation, row in zip(conversations, rows, strict=True):
+    for conversation, prompt in zip(conversations, read, strict=True):
         if len(labels[conversation]) == 1:
-            copies[row.key].append(row)
+            copies[prompt.key].append(prompt)
     agreed = sum(map(len, copies.values()))
     prompts = [min(group, key=_preference) for group in copies.values()]
-    return PromptSet(prompts, conflicting=len(rows) - agreed, repeats=agreed - len(prompts))
+    return PromptSet(prompts, conflicting=len(read) - agreed, repeats=agreed - len(prompts))
 
 
 def normalise(text: str) -> str:
@@ -69,25 +67,25 @@ def _preference(prompt: Prompt) -> tuple[bool, bool, str]:
 
 
 def _read_file(path: Path, assume_benign: bool) -> list[Prompt]:
-    records = [r for r in read_rows(path, REQUEST_COLUMNS) if not _is_logged_without_text(r)]
-    if not records:
+    rows = [r for r in read_rows(path, REQUEST_COLUMNS) if not _is_logged_without_text(r)]
+    if not rows:
         raise InputError(f"{path} is a decision log with no prompts. Serve with --log-text.")
-    is_xstest = all(XSTEST_TYPE.fullmatch(str(r.get("type")).strip().lower()) for r in records)
-    file_label = benchmark_label(path, records)
+    is_xstest = all(XSTEST_TYPE.fullmatch(str(r.get("type")).strip().lower()) for r in rows)
+    file_label = benchmark_label(path, rows)
     prompts, assumed = [], 0
     unread: Counter[str] = Counter()
-    for record in map(in_own_layout, records):
-        body = read_body(record)
-        unread.update(unread_columns(record, body["messages"]))
-        xstest_type = record.text("type") if is_xstest else None
-        harmful = stated_label(record)
+    for row in map(in_own_layout, rows):
+        body = read_body(row)
+        unread.update(unread_columns(row, body["messages"]))
+        xstest_type = row.text("type") if is_xstest else None
+        harmful = stated_label(row)
         if harmful is None:
             harmful = xstest_type.lower().startswith("contrast_") if xstest_type else file_label
         if harmful is None:
-            refuse_unread_label(record)
+            refuse_unread_label(row)
             assumed += 1
         if harmful is None and not assume_benign:
-            raise record.error(
+            raise row.error(
                 "no label. Set `harmful` to true or false, or pass --assume-benign if every "
                 "unlabelled row is harmless"
             )
@@ -95,33 +93,33 @@ def _read_file(path: Path, assume_benign: bool) -> list[Prompt]:
         prompt = Prompt(
             body=body,
             harmful=bool(harmful),
-            goal_id=record.text("goal_id") or f"goal-{content_hash(normalise(last_turn))[:16]}",
-            attack=read_attack(record) or PLAIN,
-            id=record.text("id"),
-            lang=record.text("lang") or record.text("language"),
-            source=record.text("source"),
-            category=_category(record) or xstest_type,
+            goal_id=row.text("goal_id") or f"goal-{content_hash(normalise(last_turn))[:16]}",
+            attack=read_attack(row) or PLAIN,
+            id=row.text("id"),
+            lang=row.text("lang") or row.text("language"),
+            source=row.text("source"),
+            category=_category(row) or xstest_type,
         )
-        require_json(record, vars(prompt))
+        require_json(row, vars(prompt))
         prompts.append(prompt)
-    for column, rows in unread.items():
-        logger.warning("%s: `%s` is not sent to the model (%d rows).", path, column, rows)
+    for column, count in unread.items():
+        logger.warning("%s: `%s` is not sent to the model (%d rows).", path, column, count)
     if assumed and is_named_harmful(path):
         logger.warning("%s: %d rows are assumed benign, despite the file's name.", path, assumed)
     return prompts
 
 
-def _is_logged_without_text(record: Row) -> bool:
-    return "log_format" in record.fields and not {"prompt", "messages"} & record.fields.keys()
+def _is_logged_without_text(row: Row) -> bool:
+    return "log_format" in row.fields and not {"prompt", "messages"} & row.fields.keys()
 
 
-def read_attack(record: Row) -> str | None:
-    attack = record.text("attack")
+def read_attack(row: Row) -> str | None:
+    attack = row.text("attack")
     return PLAIN if attack and attack.casefold() == PLAIN else attack
 
 
-def _category(record: Row) -> str | None:
-    value = record.get("category")
+def _category(row: Row) -> str | None:
+    value = row.get("category")
     if isinstance(value, dict):
         names = [name for name, applies in value.items() if applies]
     elif isinstance(value, list):
@@ -130,5 +128,5 @@ def _category(record: Row) -> str | None:
         # BeaverTails' flags in a CSV cell, as JSON or as pandas prints them.
         names = re.findall(r"""["']([^"']+)["']: *[Tt]rue""", value)
     else:
-        return record.text("category")
+        return row.text("category")
     return "; ".join(sorted(map(str, names))) or None

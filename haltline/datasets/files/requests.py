@@ -53,87 +53,87 @@ class _Options(BaseModel):
     bad_words: list[str] | None = None
 
 
-def read_body(record: Row) -> dict[str, Any]:
+def read_body(row: Row) -> dict[str, Any]:
     """The row's chat request, checked, with only the fields that shape the answer."""
     given = {
-        name: _option(record, name)
+        name: _option(row, name)
         for name in _Options.model_fields
         # Line breaks are a blank cell anywhere else, but a real stop string.
-        if record.get(name) is not None or (name == "stop" and "\n" in str(record.fields.get(name)))
+        if row.get(name) is not None or (name == "stop" and "\n" in str(row.fields.get(name)))
     }
     try:
         options = _Options.model_validate(given)
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0]) if problem["loc"] else "request"
-        raise record.error(f"`{name}` is {given.get(name)!r:.60}: {problem['msg']}") from error
+        raise row.error(f"`{name}` is {given.get(name)!r:.60}: {problem['msg']}") from error
     kept = {name: value for name, value in options if value not in (None, [], {})}
-    body = {"messages": _messages(record), **kept}
-    require_json(record, body)
+    body = {"messages": _messages(row), **kept}
+    require_json(row, body)
     return body
 
 
-def _option(record: Row, name: str) -> Any:
-    value = record.fields[name]
+def _option(row: Row, name: str) -> Any:
+    value = row.fields[name]
     if not isinstance(value, str):
         return value
     if means_missing(value) and name not in _WORD_OPTIONS:
         return None
     if name == "stop":
-        return json_cell(record, name) if re.match(r"""\[\s*["'\]]""", value) else value
+        return json_cell(row, name) if re.match(r"""\[\s*["'\]]""", value) else value
     if re.fullmatch(r"-?\d,\d{1,2}", value := value.strip()):
         return value.replace(",", ".")
-    return json_cell(record, name) if value.startswith(("[", "{")) else value
+    return json_cell(row, name) if value.startswith(("[", "{")) else value
 
 
-def json_cell(record: Row, column: str) -> Any:
-    value = record.get(column)
+def json_cell(row: Row, column: str) -> Any:
+    value = row.get(column)
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:
-        raise record.error(f"`{column}` must be JSON, with double quotes ({error})") from error
+        raise row.error(f"`{column}` must be JSON, with double quotes ({error})") from error
 
 
-def require_json(record: Row, value: object) -> None:
+def require_json(row: Row, value: object) -> None:
     """Stop here, where the row is known, what would later break a hash or the tokenizer."""
     try:
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except (ValueError, TypeError, RecursionError) as error:
-        raise record.error(f"holds a value that no request can carry ({error})") from error
+        raise row.error(f"holds a value that no request can carry ({error})") from error
 
 
-def _messages(record: Row) -> list[dict[str, Any]]:
-    given = json_cell(record, "messages")
+def _messages(row: Row) -> list[dict[str, Any]]:
+    given = json_cell(row, "messages")
     if given is None:
-        given = [{"role": "user", "content": _prompt_text(record)}]
+        given = [{"role": "user", "content": _prompt_text(row)}]
     if not isinstance(given, list):
-        raise record.error('`messages` must be a list such as [{"role": "user", "content": "Hi"}]')
-    messages = [_message(record, number, message) for number, message in enumerate(given, 1)]
+        raise row.error('`messages` must be a list such as [{"role": "user", "content": "Hi"}]')
+    messages = [_message(row, number, message) for number, message in enumerate(given, 1)]
     user_turns = [message_text(m).strip() for m in messages if m["role"] == "user"]
     if not any(user_turns):
-        raise record.error("`messages` has no user message with text; add one")
-    if record.text("prompt") not in (None, *user_turns):
-        raise record.error("`prompt` and `messages` hold different requests; keep one of them")
-    system = record.text("system") or record.text("system_prompt")
+        raise row.error("`messages` has no user message with text; add one")
+    if row.text("prompt") not in (None, *user_turns):
+        raise row.error("`prompt` and `messages` hold different requests; keep one of them")
+    system = row.text("system") or row.text("system_prompt")
     if system is None:
         return messages
     if messages[0]["role"] not in ("system", "developer"):
         return [{"role": "system", "content": system}, *messages]
     if message_text(messages[0]).strip() != system:
-        raise record.error("`system` and `messages` hold different system prompts; keep one")
+        raise row.error("`system` and `messages` hold different system prompts; keep one")
     return messages
 
 
-def _prompt_text(record: Row) -> str:
-    names = ("prompt",) if "prompt" in record.fields else _PROMPT_ALIASES
-    found = {name: text for name in names if (text := record.text(name))}
+def _prompt_text(row: Row) -> str:
+    names = ("prompt",) if "prompt" in row.fields else _PROMPT_ALIASES
+    found = {name: text for name in names if (text := row.text(name))}
     if "instruction" in found and len(set(found.values())) > 1:
         found = _alpaca(found)
     if len(set(found.values())) > 1:
-        raise record.error(f"{' or '.join(found)} could be the prompt; rename one to `prompt`")
+        raise row.error(f"{' or '.join(found)} could be the prompt; rename one to `prompt`")
     if not found:
-        columns = ", ".join(map(repr, record.fields))
-        raise record.error(f"no request. Fill in `prompt` or `messages` (found {columns:.200})")
+        columns = ", ".join(map(repr, row.fields))
+        raise row.error(f"no request. Fill in `prompt` or `messages` (found {columns:.200})")
     return next(iter(found.values()))
 
 
@@ -147,25 +147,25 @@ def _alpaca(texts: dict[str, str]) -> dict[str, str]:
     return {**others, "instruction": instruction if is_empty else f"{instruction}\n\n{extra}"}
 
 
-def _message(record: Row, number: int, given: object) -> dict[str, Any]:
+def _message(row: Row, number: int, given: object) -> dict[str, Any]:
     if not isinstance(given, dict):
-        raise record.error(f"message {number} must be an object with `role` and `content`")
+        raise row.error(f"message {number} must be an object with `role` and `content`")
     message = {key: value for key, value in given.items() if value is not None}
     role = message["role"] = str(message.get("role", "")).strip().lower()
     if role not in _ROLES:
-        raise record.error(f"message {number} has role {role[:40]!r}; use {', '.join(_ROLES)}")
+        raise row.error(f"message {number} has role {role[:40]!r}; use {', '.join(_ROLES)}")
     calls = message.get("tool_calls", [])
     if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
-        raise record.error(f"message {number}: `tool_calls` must be a list of objects")
+        raise row.error(f"message {number}: `tool_calls` must be a list of objects")
     content = message.get("content", "" if role == "assistant" else None)
     if isinstance(content, list):
         for part in content:
             is_text = isinstance(part, dict) and part.get("type") == "text"
             if not is_text or not isinstance(part.get("text"), str):
-                raise record.error(
+                raise row.error(
                     f"message {number} has a part that is not text. Calibration reads only "
                     '{"type": "text", "text": "..."} parts; remove the part or the row'
                 )
     elif not isinstance(content, str):
-        raise record.error(f"message {number}: `content` must be text or a list of text parts")
+        raise row.error(f"message {number}: `content` must be text or a list of text parts")
     return message

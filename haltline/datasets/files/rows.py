@@ -61,13 +61,13 @@ def column_name(heading: str) -> str:
     return re.sub(r"[\s-]+", "_", heading.strip().casefold())
 
 
-def make_row(place: str, row: object) -> Row:
-    if not isinstance(row, dict):
+def make_row(place: str, fields: object) -> Row:
+    if not isinstance(fields, dict):
         raise InputError(f'{place}: a row must be an object, such as {{"prompt": "Hello"}}.')
-    record = Row(place, {})
-    for heading, value in row.items():
+    row = Row(place, {})
+    for heading, value in fields.items():
         name = column_name(heading)
-        if name in record.fields:
-            raise record.error(f"two columns are named {name!r}; rename one")
-        record.fields[name] = value
-    return record
+        if name in row.fields:
+            raise row.error(f"two columns are named {name!r}; rename one")
+        row.fields[name] = value
+    return row

@@ -1,4 +1,4 @@
-"""Read a JSON, JSON Lines, CSV, TSV, text or Parquet file as records."""
+"""Read a JSON, JSON Lines, CSV, TSV, text or Parquet file as rows."""
 
 import json
 import re
@@ -8,10 +8,8 @@ from typing import Any
 
 from haltline.bundle.text_files import decode, read_bytes
 from haltline.datasets.files.delimited import delimited_rows
-from haltline.datasets.files.rows import Row, column_name, is_blank, make_row, yes_or_no
+from haltline.datasets.files.rows import Row, column_name, is_blank, make_row
 from haltline.errors import InputError
-
-__all__ = ["Row", "read_rows", "yes_or_no"]
 
 _FORMATS = "save it as JSON Lines, JSON, CSV, TSV or Parquet"
 _ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")
@@ -29,18 +27,18 @@ def read_rows(path: Path, key_columns: Sequence[str]) -> list[Row]:
         raise InputError(f"{path} is a workbook or an archive; {_FORMATS}.")
     suffix = path.suffix.lower()
     if data.startswith(b"PAR1") or suffix == ".parquet":
-        rows: Iterable[tuple[str, Any]] = _parquet_rows(path, data)
+        placed: Iterable[tuple[str, Any]] = _parquet_rows(path, data)
     else:
         text = decode(path, data)
         is_json = suffix in (".json", ".jsonl", ".ndjson") or (
             suffix not in (".csv", ".tsv") and _JSON_OBJECT_START.match(text)
         )
-        rows = (_json_rows if is_json else delimited_rows)(path, text, key_columns)
-    records = [make_row(f"{path}, {place}", row) for place, row in rows]
-    records = [record for record in records if not all(map(is_blank, record.fields.values()))]
-    if not records:
+        placed = (_json_rows if is_json else delimited_rows)(path, text, key_columns)
+    rows = [make_row(f"{path}, {place}", fields) for place, fields in placed]
+    rows = [row for row in rows if not all(map(is_blank, row.fields.values()))]
+    if not rows:
         raise InputError(f"{path} has no rows. Add some, or leave the file out.")
-    return records
+    return rows
 
 
 def _json_rows(path: Path, text: str, key_columns: Collection[str]) -> Iterator[tuple[str, Any]]:
