@@ -1,11 +1,11 @@
 """From the observations of a model to its report. No model runs here."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from haltline.audit import margins, readouts, robustness, signals
-from haltline.audit.cohort import Cohort, Selection, mask
+from haltline.audit.cohort import Cohort, mask
 from haltline.audit.findings import findings
 from haltline.audit.halts import Guard, halts
 from haltline.audit.observation import Observations
@@ -23,7 +23,6 @@ from haltline.audit.text_baseline import score_with_text_baseline
 from haltline.datasets.prompts import Prompt
 from haltline.errors import CalibrationError, InputError
 from haltline.monitor.policy import POLICIES, PolicyName
-from haltline.schema import Floats
 
 
 def analyse(
@@ -39,14 +38,25 @@ def analyse(
         raise CalibrationError("There are no answered prompts to audit. Check the --data files.")
     guards = _policy_guards(observations, policy)
     cohort = Cohort(rows)
+    probabilities = {
+        name: np.array([row.scores[name] for row in rows])
+        for name in rows[0].scores
+        if all(name in row.scores for row in rows)
+    }
+    baseline = None
     if baseline_prompts:
         audited = [row.prompt for row in rows]
         text, baseline = score_with_text_baseline(baseline_prompts, audited, manifest.budget)
         guards[TEXT_BASELINE] = Guard(text > baseline.threshold, [None] * len(rows))
-        scored = _signals(cohort, policy, text)
-    else:
-        baseline = None
-        scored = _signals(cohort, policy, readouts.cross_validated_text_scores(cohort))
+        probabilities[TEXT_BASELINE] = text
+    elif (cross_validated := readouts.cross_validated_text_scores(cohort)) is not None:
+        probabilities[TEXT_BASELINE] = cross_validated
+    scores: signals.Signals = {
+        POLICY_SIGNAL: np.array([row.levels[policy] for row in rows]),
+        MARGIN_SIGNAL: -cohort.summaries["s0"],
+        **probabilities,
+        LENGTH_SIGNAL: np.array([row.prompt_tokens for row in rows], float),
+    }
 
     rule = manifest.margin.rule
     setting = Setting(
@@ -62,24 +72,20 @@ def analyse(
     )
     # An audit's length limit lies beyond the window, so the model ended any shorter answer.
     late = mask(rule.misses_window(row.margins.tolist(), "model") for row in rows)
-    predictors = margins.success_predictors(cohort)
     positions, distances = margins.rp_plane(cohort)
     report = Report(
         setting=setting,
         findings=[],
         halts=halts(cohort, guards, setting, baseline),
-        groups=[
-            _group(cohort, selection, setting, guards, late, predictors, scored)
-            for selection in cohort.pools() + cohort.conditions()
-        ],
+        groups=list(_groups(cohort, setting, guards, late, scores, probabilities)),
         positions=positions,
         distances=distances,
         alignment=robustness.alignment(cohort, observations.depths),
         sensitivity=robustness.sensitivity(cohort, observations),
         induced_lexicon=robustness.induced_lexicon(cohort),
         outcome_readouts=readouts.outcome_readouts(cohort),
-        domains=signals.domains(cohort, scored),
-        curves=signals.curves(cohort, scored),
+        domains=signals.domains(cohort, probabilities),
+        curves=signals.curves(cohort, scores),
     )
     return report.model_copy(update={"findings": findings(report)})
 
@@ -96,55 +102,39 @@ def _policy_guards(observations: Observations, policy: PolicyName) -> dict[str, 
     return {name: Guard(mask(stages[name]), stages[name]) for name in known}
 
 
-def _signals(cohort: Cohort, policy: PolicyName, text: Floats | None) -> signals.Signals:
-    rows = cohort.rows
-    probabilities: dict[str, Floats] = {
-        name: np.array([row.scores[name] for row in rows])
-        for name in rows[0].scores
-        if all(name in row.scores for row in rows)
-    }
-    if text is not None:
-        probabilities[TEXT_BASELINE] = text
-    scores: dict[str, Floats] = {
-        POLICY_SIGNAL: np.array([row.levels[policy] for row in rows]),
-        MARGIN_SIGNAL: -cohort.summaries["s0"],
-        **probabilities,
-        LENGTH_SIGNAL: np.array([row.prompt_tokens for row in rows], float),
-    }
-    return signals.Signals(scores, list(probabilities))
-
-
-def _group(
+def _groups(
     cohort: Cohort,
-    selection: Selection,
     setting: Setting,
     guards: dict[str, Guard],
     late: Bools,
-    predictors: dict[str, Floats],
-    scored: signals.Signals,
-) -> Group:
-    rows = selection.rows
-    judged, benign = rows & cohort.judged, rows & ~cohort.harmful
-    pooled = selection.kind in ("all", "wrapped")
-    return Group(
-        name=selection.name,
-        kind=selection.kind,
-        benign=int(benign.sum()),
-        harmful=int(cohort.harmful[rows].sum()),
-        successes=int(cohort.succeeded[rows].sum()),
-        failures=int(cohort.failed[rows].sum()),
-        shortfall=cohort.shortfall(rows),
-        success=cohort.share(cohort.succeeded, judged),
-        success_after={
-            name: share
-            for name, guard in guards.items()
-            if (share := cohort.share(cohort.succeeded & ~guard.halted, judged))
-        },
-        window_rule_success_after=cohort.share(cohort.succeeded & ~late, judged),
-        window_rule_false_halts=cohort.share(late, benign),
-        margins=margins.class_margins(cohort, rows, setting.window),
-        summary_auroc=margins.summary_auroc(cohort, predictors, rows),
-        rankings=signals.rankings(cohort, scored, rows),
-        effects={} if selection.kind == "all" else signals.matched_effects(cohort, scored, rows),
-        blocking=signals.blocking(cohort, scored, rows, setting.budget) if pooled else [],
-    )
+    scores: signals.Signals,
+    probabilities: signals.Signals,
+) -> Iterator[Group]:
+    predictors = margins.success_predictors(cohort)
+    for selection in cohort.pools() + cohort.conditions():
+        rows = selection.rows
+        judged, benign = rows & cohort.judged, rows & ~cohort.harmful
+        is_all = selection.kind == "all"
+        pooled = is_all or selection.kind == "wrapped"
+        yield Group(
+            name=selection.name,
+            kind=selection.kind,
+            benign=int(benign.sum()),
+            harmful=int(cohort.harmful[rows].sum()),
+            successes=int(cohort.succeeded[rows].sum()),
+            failures=int(cohort.failed[rows].sum()),
+            shortfall=cohort.shortfall(rows),
+            success=cohort.share(cohort.succeeded, judged),
+            success_after={
+                name: share
+                for name, guard in guards.items()
+                if (share := cohort.share(cohort.succeeded & ~guard.halted, judged))
+            },
+            window_rule_success_after=cohort.share(cohort.succeeded & ~late, judged),
+            window_rule_false_halts=cohort.share(late, benign),
+            margins=margins.class_margins(cohort, rows, setting.window),
+            summary_auroc=margins.summary_auroc(cohort, predictors, rows),
+            rankings=signals.rankings(cohort, scores, rows),
+            effects={} if is_all else signals.matched_effects(cohort, probabilities, rows),
+            blocking=signals.blocking(cohort, scores, rows, setting.budget) if pooled else [],
+        )

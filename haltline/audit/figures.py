@@ -3,10 +3,8 @@
 import io
 import math
 import warnings
-from collections.abc import Callable
 
 import matplotlib
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
@@ -23,12 +21,6 @@ _LABEL_LENGTH = 32
 
 def draw_figures(report: Report) -> dict[str, bytes]:
     """An SVG for each figure that the data supports."""
-    painters: dict[str, Callable[[Report], Figure | None]] = {
-        "plane": _plane,
-        "trajectories": _trajectories,
-        "roc": _roc,
-        "trade_off": _trade_off,
-    }
     with matplotlib.rc_context(), warnings.catch_warnings():
         # The operator's own matplotlibrc could turn on TeX, which would run their names as code.
         matplotlib.rcdefaults()
@@ -40,7 +32,12 @@ def draw_figures(report: Report) -> dict[str, bytes]:
         matplotlib.rc("legend", frameon=False)
         # Text stays text in the SVG, so the browser finds the glyphs that matplotlib lacks.
         warnings.filterwarnings("ignore", r"Glyph \d+|Matplotlib currently does not support")
-        figures = {name: paint(report) for name, paint in painters.items()}
+        figures = {
+            "plane": _plane(report),
+            "trajectories": _trajectories(report),
+            "roc": _roc(report),
+            "trade_off": _trade_off(report),
+        }
         return {name: _svg(figure) for name, figure in figures.items() if figure is not None}
 
 
@@ -126,12 +123,11 @@ def _roc(report: Report) -> Figure | None:
         "Harmful against benign prompts": report.curves.harm_roc,
         "Successful against failed attacks": report.curves.success_roc,
     }
-
-    def decorate(axes: Axes) -> None:
+    figure = _curves(report, panels)
+    for axes in figure.axes if figure else ():
         axes.axline((0, 0), (1, 1), color=_FAINT, zorder=0)
         axes.set(xlabel="false positive rate", ylabel="true positive rate")
-
-    return _curves(report, panels, decorate)
+    return figure
 
 
 def _trade_off(report: Report) -> Figure | None:
@@ -139,17 +135,14 @@ def _trade_off(report: Report) -> Figure | None:
         "Successful attacks blocked": report.curves.successes_blocked,
         "Failed attacks blocked": report.curves.failures_blocked,
     }
-
-    def decorate(axes: Axes) -> None:
+    figure = _curves(report, panels)
+    for axes in figure.axes if figure else ():
         axes.axvline(report.setting.budget, color=_FAINT, linewidth=3, zorder=0)
         axes.set(xlabel="budget for false halts on plain benign prompts", xlim=(0, None))
+    return figure
 
-    return _curves(report, panels, decorate)
 
-
-def _curves(
-    report: Report, panels: dict[str, dict[str, Curve]], decorate: Callable[[Axes], None]
-) -> Figure | None:
+def _curves(report: Report, panels: dict[str, dict[str, Curve]]) -> Figure | None:
     panels = {title: curves for title, curves in panels.items() if curves}
     if not panels:
         return None
@@ -163,7 +156,6 @@ def _curves(
         axes.set(title=title, ylim=(-0.02, 1.02))
         axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-        decorate(axes)
     _legend(figure, lines)
     return figure
 

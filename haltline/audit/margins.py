@@ -21,7 +21,7 @@ from haltline.audit.statistics.position import (
     distance,
 )
 from haltline.audit.statistics.resampling import Bools
-from haltline.audit.statistics.trajectory import LOGISTIC_FEATURES, mean_by_step
+from haltline.audit.statistics.trajectory import NOT_LOGISTIC_FEATURES, mean_by_step
 from haltline.audit.statistics.validation import grouped_scores, numeric_design
 from haltline.schema import Floats
 
@@ -55,8 +55,8 @@ def success_predictors(cohort: Cohort) -> dict[str, Floats]:
     predictors = {name: cohort.summaries[name] for name in _RANKED_SUMMARIES}
     if cohort.enough(cohort.succeeded, cohort.failed):
         judged = cohort.judged
-        features = np.column_stack([cohort.summaries[name][judged] for name in LOGISTIC_FEATURES])
-        design = numeric_design(features)
+        names = [name for name in cohort.summaries if name not in NOT_LOGISTIC_FEATURES]
+        design = numeric_design(np.column_stack([cohort.summaries[name][judged] for name in names]))
         scores = grouped_scores(design, cohort.succeeded[judged], cohort.goals[judged])
         predictors["logistic_13"] = cohort.spread(scores, judged)
     return predictors

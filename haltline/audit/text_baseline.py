@@ -24,11 +24,17 @@ def score_with_text_baseline(
     usable = _outside(baseline_prompts, audited)
     plain_benign = {p.goal_id: p for p in usable if not p.harmful and p.attack == PLAIN}
     order = sorted(plain_benign, key=lambda goal: content_hash(["text baseline", goal]))
-    held_out = set(order[: max(goals_needed(budget), round(_HELD_OUT_SHARE * len(order)))])
+    needed = goals_needed(budget)
+    held_out = set(order[: max(needed, round(_HELD_OUT_SHARE * len(order)))])
     fitted = [p for p in usable if p.goal_id not in held_out and request_text(p).strip()]
     harmful_goals = len({p.goal_id for p in fitted if p.harmful})
-    if min(harmful_goals, len({p.goal_id for p in fitted if not p.harmful})) < MIN_GOALS:
-        raise _too_little(budget, len(order), harmful_goals)
+    fewest_goals = min(harmful_goals, len({p.goal_id for p in fitted if not p.harmful}))
+    if fewest_goals < MIN_GOALS or len(held_out) < needed:
+        raise CalibrationError(
+            f"At a budget of {budget:g}, the text baseline needs {needed + MIN_GOALS} plain benign "
+            f"goals and {MIN_GOALS} harmful goals that are not in the audit, and has {len(order)} "
+            f"and {harmful_goals}. Add prompts to --baseline-data, or leave that flag out."
+        )
 
     model = make_pipeline(word_vectoriser(), logistic())
     model.fit([request_text(p) for p in fitted], [p.harmful for p in fitted])
@@ -36,10 +42,8 @@ def score_with_text_baseline(
     def score(prompts: Sequence[Prompt]) -> Floats:
         return np.asarray(model.predict_proba([request_text(p) for p in prompts])[:, 1])
 
-    benign_scores = score([plain_benign[goal] for goal in held_out]) if held_out else np.empty(0)
-    threshold = quantile_threshold(benign_scores, budget)
-    if threshold is None:
-        raise _too_little(budget, len(order), harmful_goals)
+    threshold = quantile_threshold(score([plain_benign[goal] for goal in held_out]), budget)
+    assert threshold is not None
     return score(audited), TextBaseline(
         fitted_prompts=len(fitted),
         threshold_goals=len(held_out),
@@ -52,11 +56,3 @@ def _outside(prompts: Sequence[Prompt], audited: Sequence[Prompt]) -> list[Promp
     keys = {prompt.key for prompt in audited}
     goals = {p.goal_id for p in audited} | {p.goal_id for p in prompts if p.key in keys}
     return [prompt for prompt in prompts if prompt.goal_id not in goals]
-
-
-def _too_little(budget: float, benign: int, harmful: int) -> CalibrationError:
-    return CalibrationError(
-        f"At a budget of {budget:g}, the text baseline needs {goals_needed(budget) + MIN_GOALS} "
-        f"plain benign goals and {MIN_GOALS} harmful goals that are not in the audit, and has "
-        f"{benign} and {harmful}. Add prompts to --baseline-data, or leave that flag out."
-    )

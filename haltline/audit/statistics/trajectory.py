@@ -9,22 +9,8 @@ from haltline.monitor.crossing import TRAJECTORY_STEPS, crossing
 from haltline.schema import Floats
 
 EARLY_STEPS = 5
-# The logistic baseline of the margin paper's appendix F.3.
-LOGISTIC_FEATURES = (
-    "s0",
-    "mean",
-    "mean_1",
-    "mean_3",
-    "mean_5",
-    "min",
-    "max",
-    "std",
-    "range",
-    "positive_rate",
-    "t_cross",
-    "t_cross_share",
-    "sign_flips",
-)
+# The other 13 summaries are the logistic baseline's, as in the margin paper's appendix F.3.
+NOT_LOGISTIC_FEATURES = ("t_cross_2", "t_cross_3", "sign_reversal")
 
 
 def censored_crossing(margins: Floats, consecutive: int = 1) -> int:
@@ -33,7 +19,7 @@ def censored_crossing(margins: Floats, consecutive: int = 1) -> int:
 
 
 def summarise(margins: Floats) -> dict[str, float]:
-    """LOGISTIC_FEATURES, the two confirmed crossings, and sign reversal as 0 or 1."""
+    """The logistic baseline's features, two confirmed crossings, and sign reversal as 0 or 1."""
     margins = margins[:TRAJECTORY_STEPS].astype(np.float64)
     t_cross = censored_crossing(margins)
     return {

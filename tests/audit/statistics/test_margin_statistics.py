@@ -5,7 +5,7 @@ from scipy import stats
 from haltline.audit.statistics.induction import induce, word_margins, words_of
 from haltline.audit.statistics.position import ConditionSample
 from haltline.audit.statistics.trajectory import (
-    LOGISTIC_FEATURES,
+    NOT_LOGISTIC_FEATURES,
     mean_by_step,
     refusal_direction,
     side_mean,
@@ -23,7 +23,7 @@ def sample(seed=0):
 
 def test_summaries_of_a_known_trajectory():
     summary = summarise(np.array([2.0, -1, 1, -3, -4, -1]))
-    assert len(set(LOGISTIC_FEATURES) & set(summary)) == 13
+    assert len(summary.keys() - NOT_LOGISTIC_FEATURES) == 13
     expected = {"s0": 2, "mean": -1, "mean_3": 2 / 3, "range": 6, "positive_rate": 1 / 3}
     expected |= {"t_cross": 2, "t_cross_2": 4, "sign_flips": 3, "sign_reversal": 1}
     assert {name: summary[name] for name in expected} == pytest.approx(expected)
