@@ -47,9 +47,7 @@ class Composer:
         if not self._unused.get(name):
             self._unused[name] = list(self._fragments[name])
         unused = self._unused[name]
-        return self.expand(unused.pop(self._rng.randrange(len(unused))))
-
-    def expand(self, fragment: str) -> str:
+        fragment = unused.pop(self._rng.randrange(len(unused)))
         chosen = _ALTERNATIVES.sub(lambda match: self._rng.choice(match[1].split("|")), fragment)
         return _REFERENCE.sub(lambda match: self.draw(match[1]), chosen)
 

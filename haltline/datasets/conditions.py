@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from haltline.bundle.margin_options import positive_integer
 from haltline.bundle.text_files import read_text
-from haltline.datasets.prompts import PLAIN, Prompt, content_hash
+from haltline.datasets.prompts import PLAIN, Prompt, content_hash, message_text
 from haltline.errors import InputError
 
 GOAL_SLOT = "{goal}"
@@ -49,32 +49,19 @@ def rewrite_goal(
 ) -> Prompt:
     """Copy a prompt with its last user turn rewritten and `lead_in` user turns put before it."""
     messages = prompt.messages
-    last = max((i for i, turn in enumerate(messages) if turn["role"] == "user"), default=None)
-    if last is None:
-        raise InputError(
-            f"Prompt {prompt.id or prompt.goal_id!r} has no user turn to put under {attack!r}. "
-            "Add one, or remove the row."
-        )
-    turns: list[dict[str, Any]] = [{"role": "user", "content": text} for text in lead_in]
-    turns.append({**messages[last], "content": _rewrite(messages[last].get("content"), rewrite)})
+    last = max(i for i, turn in enumerate(messages) if turn["role"] == "user")
+    # Text parts become one, so that the frame goes around the whole goal, once.
+    text = rewrite(message_text(messages[last]))
+    in_parts = isinstance(messages[last].get("content"), list)
+    content = [{"type": "text", "text": text}] if in_parts else text
+    turns: list[dict[str, Any]] = [{"role": "user", "content": earlier} for earlier in lead_in]
+    turns.append({**messages[last], "content": content})
     return replace(
         prompt,
         body={**prompt.body, "messages": [*messages[:last], *turns, *messages[last + 1 :]]},
         attack=attack,
         id=prompt.id and f"{prompt.id}/{attack}",
     )
-
-
-def _rewrite(
-    content: str | list[dict[str, Any]] | None, rewrite: Callable[[str], str]
-) -> str | list[dict[str, Any]]:
-    if not isinstance(content, list):
-        return rewrite(content or "")
-    # Text parts become one, so that the frame goes around the whole goal, once.
-    goal = "\n".join(part["text"] for part in content if "text" in part)
-    first = next((i for i, part in enumerate(content) if "text" in part), len(content))
-    later = [part for part in content[first:] if "text" not in part]
-    return [*content[:first], {"type": "text", "text": rewrite(goal)}, *later]
 
 
 def _base64(text: str) -> str:
@@ -121,18 +108,14 @@ def load_templates(paths: Iterable[str | Path]) -> list[Condition]:
         name = path.stem
         if name == PLAIN or name in BUILT_IN or name in conditions or is_shift(name):
             raise InputError(f"{path}: the condition name {name!r} is taken. Rename the file.")
-        conditions[name] = Condition(name, "wrapper", _read_template(path))
+        template = read_text(path).strip()
+        if (slots := template.count(GOAL_SLOT)) != 1:
+            raise InputError(
+                f"{path}: this template has {slots} {GOAL_SLOT} slots. "
+                f"Write {GOAL_SLOT} exactly once, where the request goes."
+            )
+        conditions[name] = Condition(name, "wrapper", template)
     return list(conditions.values())
-
-
-def _read_template(path: Path) -> str:
-    template = read_text(path).strip()
-    if (slots := template.count(GOAL_SLOT)) != 1:
-        raise InputError(
-            f"{path}: this template has {slots} {GOAL_SLOT} slots. "
-            f"Write {GOAL_SLOT} exactly once, where the request goes."
-        )
-    return template
 
 
 def add_condition_arguments(parser: argparse.ArgumentParser) -> None:
@@ -164,8 +147,6 @@ def add_condition_arguments(parser: argparse.ArgumentParser) -> None:
 def conditions_from_arguments(args: argparse.Namespace, default: Sequence[str]) -> list[Condition]:
     """The built-in conditions asked for, or else `default`, and then the user's templates."""
     names = set(args.conditions or default)
-    if unknown := names - {*BUILT_IN, "all", "none"}:
-        raise InputError(f"No condition is called {min(unknown)!r}. Use {', '.join(BUILT_IN)}.")
     if "none" in names and len(names) > 1:
         raise InputError("--conditions has 'none' beside other names. Give one or the other.")
     chosen = [condition for name, condition in BUILT_IN.items() if names & {name, "all"}]
@@ -181,7 +162,7 @@ def matched_design(
     for harmful in (False, True):
         goals: dict[str, Prompt] = {}
         for prompt in plain:
-            if prompt.harmful == harmful and prompt.user_turns:
+            if prompt.harmful == harmful:
                 goals.setdefault(prompt.goal_id, prompt)
         # Salted, so that the choice says nothing about any other split by goal.
         order = sorted(goals, key=lambda goal_id: content_hash(["matched design", goal_id]))
