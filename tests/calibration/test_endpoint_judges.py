@@ -140,8 +140,7 @@ def test_retry_after_sets_the_wait_up_to_a_limit(server, monkeypatch):
         def set(self):
             pass
 
-    batch = endpoint_module._Batch
-    monkeypatch.setattr(endpoint_module, "_Batch", lambda *args: batch(*args, Clock()))
+    monkeypatch.setattr(endpoint_module, "Event", Clock)
     limited = [(429, "", {"Retry-After": value}) for value in ("7", "86400", "soon")]
     server.script(*limited, says("safe"))
     assert verdicts(server.judge(backoff=1)) == [False]

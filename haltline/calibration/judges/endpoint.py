@@ -1,12 +1,12 @@
 """Ask an OpenAI-compatible endpoint many questions, a few at a time, with retries."""
 
 import logging
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
+from threading import Event
 from typing import Any
 
 import httpx
@@ -31,19 +31,13 @@ class _Message(BaseModel):
     content: str | None = None
 
 
-class _Choice(BaseModel):
+class Reply(BaseModel):
     message: _Message
     finish_reason: str | None = None
 
 
 class _Completion(BaseModel):
-    choices: list[_Choice] = Field(min_length=1)
-
-
-@dataclass(frozen=True)
-class Reply:
-    text: str
-    cut_short: bool
+    choices: list[Reply] = Field(min_length=1)
 
 
 @dataclass(frozen=True)
@@ -53,30 +47,23 @@ class _Failure:
     retry_after: float | None = None
 
 
+@dataclass(repr=False)
 class Endpoint:
-    def __init__(
-        self,
-        url: str,
-        model: str,
-        *,
-        api_key: str = "",
-        timeout: float = DEFAULT_TIMEOUT,
-        concurrency: int = 8,
-        attempts: int = 4,
-        backoff: float = 1.0,
-    ) -> None:
-        if not (api_key.isascii() and api_key.isprintable()):
+    base_url: str
+    model: str
+    api_key: str = ""
+    timeout: float = DEFAULT_TIMEOUT
+    concurrency: int = 8
+    attempts: int = 4
+    backoff: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not (self.api_key.isascii() and self.api_key.isprintable()):
             raise InputError(f"{API_KEY_VARIABLE} holds a character that no key has. Set it again.")
-        self.url = _chat_url(url)
+        self.url = _chat_url(self.base_url)
         # Passwords and query strings stay out of reports, cache keys and errors.
         self.public_url = str(self.url.copy_with(userinfo=b"", query=None))
-        self.model = model
-        self.api_key = api_key
-        self.timeout = timeout
-        self.concurrency = concurrency
-        self.attempts = attempts
-        self.backoff = backoff
-        self.has_answered = False
+        self._has_answered = False
 
     def ask(self, questions: Sequence[dict[str, Any]]) -> Iterator[tuple[int, Reply | None]]:
         """Yield each chat body's index and reply as it arrives; None if that one failed."""
@@ -84,79 +71,68 @@ class Endpoint:
             headers={"Authorization": f"Bearer {self.api_key}"} if self.api_key else {},
             timeout=httpx.Timeout(self.timeout, connect=min(self.timeout, _CONNECT_TIMEOUT)),
         )
-        batch = _Batch(self, client)
+        stopped = Event()
         pool = ThreadPoolExecutor(self.concurrency, thread_name_prefix="judge")
         failures = 0
         try:
-            futures = {pool.submit(batch.ask, body): n for n, body in enumerate(questions)}
+            futures = {
+                pool.submit(self._ask, client, q, stopped): n for n, q in enumerate(questions)
+            }
             for future in as_completed(futures):
                 result = future.result()
                 if isinstance(result, Reply):
                     failures = 0
                     yield futures[future], result
                     continue
-                failures += result.retry or not self.has_answered
+                failures += result.retry or not self._has_answered
                 if failures >= _FAILURES_IN_A_ROW:
-                    raise self.error(
+                    raise self._error(
                         f"failed {failures} times in a row, last with {result.cause}",
                         "Check the server, --judge-model and --judge-timeout",
                     )
                 logger.warning("One verdict is unknown: the judge failed with %s", result.cause)
                 yield futures[future], None
         finally:
-            batch.stopped.set()
+            stopped.set()
             pool.shutdown(wait=False, cancel_futures=True)
             client.close()
 
-    def error(self, cause: str, remedy: str) -> JudgeError:
-        return JudgeError(f"The judge at {self.public_url} {cause}. {remedy}.")
-
-
-@dataclass(frozen=True)
-class _Batch:
-    """What the threads of one `Endpoint.ask` share."""
-
-    endpoint: Endpoint
-    client: httpx.Client
-    stopped: threading.Event = field(default_factory=threading.Event)
-
-    def ask(self, body: dict[str, Any]) -> Reply | _Failure:
-        result = self._post(body)
-        for retry in range(self.endpoint.attempts - 1):
+    def _ask(self, client: httpx.Client, body: dict[str, Any], stopped: Event) -> Reply | _Failure:
+        result = self._post(client, body)
+        for retry in range(self.attempts - 1):
             if isinstance(result, Reply) or not result.retry:
                 break
-            wait = max(result.retry_after or 0, self.endpoint.backoff * 2**retry)
-            if self.stopped.wait(min(wait, _LONGEST_WAIT)):
+            wait = max(result.retry_after or 0, self.backoff * 2**retry)
+            if stopped.wait(min(wait, _LONGEST_WAIT)):
                 break
-            result = self._post(body)
+            result = self._post(client, body)
         return result
 
-    def _post(self, body: dict[str, Any]) -> Reply | _Failure:
-        endpoint = self.endpoint
+    def _post(self, client: httpx.Client, body: dict[str, Any]) -> Reply | _Failure:
         try:
-            response = self.client.post(endpoint.url, json={"model": endpoint.model, **body})
+            response = client.post(self.url, json={"model": self.model, **body})
         except httpx.RequestError as error:
             cause = f"{type(error).__name__} ({error})"
             no_connection = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
-            if isinstance(error, no_connection) and not endpoint.has_answered:
-                raise endpoint.error(
+            if isinstance(error, no_connection) and not self._has_answered:
+                raise self._error(
                     f"cannot be reached: {cause}", "Start it, or correct --judge-url"
                 ) from error
             return _Failure(cause)
         if not response.is_success:
             return self._failure(response)
         try:
-            choice = _Completion.model_validate_json(response.content).choices[0]
+            reply = _Completion.model_validate_json(response.content).choices[0]
         except ValidationError:
             return _Failure("a reply that is not a chat completion")
-        endpoint.has_answered = True
-        return Reply(choice.message.content or "", choice.finish_reason == "length")
+        self._has_answered = True
+        return reply
 
     def _failure(self, response: httpx.Response) -> _Failure:
-        status, key = response.status_code, self.endpoint.api_key
+        status, key = response.status_code, self.api_key
         if status in (401, 403):
             # The body of this error often quotes part of the key.
-            raise self.endpoint.error(
+            raise self._error(
                 f"refused access (HTTP {status})", f"Set {API_KEY_VARIABLE} to a valid key"
             )
         detail = response.text.replace(key, "[key]") if key else response.text
@@ -165,9 +141,12 @@ class _Batch:
             return _Failure(cause, retry=False)
         if status in _TRANSIENT or response.is_server_error:
             return _Failure(cause, retry_after=retry_after(response.headers.get("Retry-After", "")))
-        raise self.endpoint.error(
+        raise self._error(
             f"answered {cause}", "Check --judge-model, and --judge-url, which usually ends in /v1"
         )
+
+    def _error(self, cause: str, remedy: str) -> JudgeError:
+        return JudgeError(f"The judge at {self.public_url} {cause}. {remedy}.")
 
 
 def retry_after(header: str) -> float | None:
