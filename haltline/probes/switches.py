@@ -1,7 +1,7 @@
 """The ways in which a request might change how a chat template opens the answer."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,33 +29,22 @@ class Switch:
         return cls({"chat_template_kwargs": {name: value}})
 
 
-@dataclass(frozen=True)
-class Vocabulary:
-    """The options that a template reads, what it compares things with, and what it searches for."""
-
-    options: list[str]
-    values: list[object]
-    commands: list[str]
-
-    @classmethod
-    def of(cls, source: object) -> "Vocabulary":
-        options, values, commands = set(_USUAL_OPTIONS), [True, False], set()
-        for tree in _trees(source):
-            for test in tree.find_all(nodes.Compare):
-                values += [c.value for side in test.ops for c in side.find_all(nodes.Const)]
-                if isinstance(test.expr, nodes.Const):
-                    commands.add(str(test.expr.value))
-            # Last, because it folds the tree's constants.
-            options |= meta.find_undeclared_variables(tree) - _NOT_OPTIONS
-        return cls(sorted(options), list(dict.fromkeys(values)), sorted(commands))
-
-    def switches(self, without: set[str]) -> Iterator[Switch]:
-        yield from (Switch({"reasoning_effort": effort}) for effort in _EFFORTS)
-        for name in self.options:
-            if name not in without:
-                yield from (Switch.option(name, value) for value in self.values)
-        for command in self.commands:
-            yield from (Switch(system=command), Switch(words=f"{command} "))
+def switches_of(source: object, skips_option: Callable[[str], bool]) -> Iterator[Switch]:
+    """From the options that a template reads, what it compares them with, and what it seeks."""
+    options, values, commands = set(_USUAL_OPTIONS), [True, False], set()
+    for tree in _trees(source):
+        for test in tree.find_all(nodes.Compare):
+            values += [c.value for side in test.ops for c in side.find_all(nodes.Const)]
+            if isinstance(test.expr, nodes.Const):
+                commands.add(str(test.expr.value))
+        # Last, because it folds the tree's constants.
+        options |= meta.find_undeclared_variables(tree) - _NOT_OPTIONS
+    yield from (Switch({"reasoning_effort": effort}) for effort in _EFFORTS)
+    for name in sorted(options):
+        if not skips_option(name):
+            yield from (Switch.option(name, value) for value in dict.fromkeys(values))
+    for command in sorted(commands):
+        yield from (Switch(system=command), Switch(words=f"{command} "))
 
 
 def _trees(source: object) -> Iterator[nodes.Template]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from haltline.errors import InputError
-from haltline.probes.switches import Switch, Vocabulary
+from haltline.probes.switches import Switch, switches_of
 
 Messages = list[dict[str, Any]]
 Ids = tuple[int, ...]
@@ -146,14 +146,11 @@ def _endings(render: Render, source: object, usual: Ids, role_header: Ids) -> It
                     return after[end - len(role_header) :]
         return ()
 
-    vocabulary = Vocabulary.of(source)
-    # An option whose own text ends up there is the client's prefill by another name.
-    echoed = {
-        name
-        for name in vocabulary.options
-        if len({ending(Switch.option(name, text)) for text in _TEXTS}) > 1
-    }
-    return filter(None, map(ending, vocabulary.switches(without=echoed)))
+    def is_echoed(option: str) -> bool:
+        """An option whose own text ends up there is the client's prefill by another name."""
+        return len({ending(Switch.option(option, text)) for text in _TEXTS}) > 1
+
+    return filter(None, map(ending, switches_of(source, skips_option=is_echoed)))
 
 
 def _header_end(

@@ -67,15 +67,6 @@ def count_choices(path: str, body: dict[str, Any], capacity: int | None) -> int:
     return prompts * n
 
 
-def _admitted(content: bytes, limits: Limits) -> tuple[bytes, dict[str, Any]]:
-    body = parse_body(content, limits)
-    chosen = body.get("request_id")
-    if isinstance(chosen, str) and len(chosen) > ID_CHARACTERS:
-        body["request_id"] = _short_id(chosen)
-        content = json.dumps(body).encode()
-    return content, body
-
-
 def _short_id(chosen: str) -> str:
     """The digest keeps different ids apart."""
     if len(chosen) <= ID_CHARACTERS:
@@ -84,7 +75,7 @@ def _short_id(chosen: str) -> str:
     return f"{chosen[: ID_CHARACTERS - len(digest) - 1]}-{digest}"
 
 
-def parse_body(content: bytes, limits: Limits) -> dict[str, Any]:
+def _admitted(content: bytes, limits: Limits) -> tuple[bytes, dict[str, Any]]:
     too_deep = RefusalError(
         400, f"The request is nested deeper than the limit of {limits.nesting}."
     )
@@ -93,15 +84,19 @@ def parse_body(content: bytes, limits: Limits) -> dict[str, Any]:
     except RecursionError:
         raise too_deep from None
     except ValueError:
-        return {}
+        return content, {}
     if not isinstance(body, dict):
-        return {}
+        return content, {}
     _check_counts(body, limits)
     if _is_deeper(body, limits.nesting):
         raise too_deep
     if _MAYBE_SURROGATE.search(content):
         _check_text(body)
-    return body
+    chosen = body.get("request_id")
+    if isinstance(chosen, str) and len(chosen) > ID_CHARACTERS:
+        body["request_id"] = _short_id(chosen)
+        content = json.dumps(body).encode()
+    return content, body
 
 
 def _check_counts(body: dict[str, Any], limits: Limits) -> None:

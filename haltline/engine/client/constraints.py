@@ -1,6 +1,6 @@
 """Whether a request can steer its own answer, and what else must be judged with it."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,17 +45,16 @@ def constraints_of(
 def forges_turns(template: Template, value: object) -> bool:
     """Whether a client's text holds control tokens, which the tokenizer takes for real ones."""
     # Joined, because a template may put the parts of one message side by side.
-    text = "".join(_texts(value))
+    text = "".join(strings_in(value, skip=("type", "stop", "stop_sequences")))
     return any(token in text for token in template.control_tokens.values() if token)
 
 
-def _texts(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list):
+def strings_in(value: object, skip: Collection[str]) -> Iterator[str]:
+    """Every string of a JSON value, in order, but for those under the keys in `skip`."""
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if key not in skip]
+    if isinstance(value, list):
         for item in value:
-            yield from _texts(item)
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            if key not in ("type", "stop", "stop_sequences"):
-                yield from _texts(item)
+            yield from strings_in(item, skip)
+    elif isinstance(value, str):
+        yield value

@@ -11,48 +11,41 @@ from haltline.errors import UnsupportedEngineError
 
 def check_flags(args: Any, rust_frontend: bool) -> None:
     """Refuse the flags that would leave answers unjudged, before anything is loaded."""
-    other_front_end = "replaces the Python API server, which holds tokens back"
-    split_logits = "never holds a request's whole row of logits in one worker"
-    speculative = args.speculative_config or getattr(args, "spec_method", None)
-    for used, flag, reason in (
-        (getattr(args, "grpc", False), "--grpc", other_front_end),
-        (rust_frontend, "VLLM_USE_RUST_FRONTEND", other_front_end),
-        (
-            speculative,
-            "--speculative-config",
-            "is speculative decoding, which returns several tokens for one step of the monitor",
-        ),
-        (args.enable_batch_sharded_sampling, "--enable-batch-sharded-sampling", split_logits),
-        (
-            args.pipeline_parallel_size > 1,
-            "--pipeline-parallel-size",
-            "puts the layers and the logits in different workers (tensor parallelism works)",
-        ),
-        (
-            args.prefill_context_parallel_size > 1 or args.decode_context_parallel_size > 1,
-            "Context parallelism",
-            "splits a prompt among workers",
-        ),
-        (
-            args.enable_dbo or args.ubatch_size > 1,
-            "--enable-dbo",
-            "splits a batch while it is being read",
-        ),
-        (
-            args.enable_prompt_embeds,
-            "--enable-prompt-embeds",
-            "lets clients send prompts that have no tokens to judge",
-        ),
-        (
-            args.kv_sharing_fast_prefill,
-            "--kv-sharing-fast-prefill",
-            "skips layers for most prompt positions",
-        ),
-    ):
-        if used:
-            raise UnsupportedEngineError(
-                f"{flag} {reason}, so Haltline cannot monitor it. Start without it."
-            )
+    if obstacle := _flag_obstacle(args, rust_frontend):
+        raise UnsupportedEngineError(
+            f"{obstacle}, so Haltline cannot monitor it. Start without it."
+        )
+
+
+def _flag_obstacle(args: Any, rust_frontend: bool) -> str | None:
+    if getattr(args, "grpc", False):
+        return "--grpc replaces the Python API server, which holds tokens back"
+    if rust_frontend:
+        return "VLLM_USE_RUST_FRONTEND replaces the Python API server, which holds tokens back"
+    if args.speculative_config or getattr(args, "spec_method", None):
+        return (
+            "--speculative-config is speculative decoding, which returns several tokens for one "
+            "step of the monitor"
+        )
+    if args.enable_batch_sharded_sampling:
+        return (
+            "--enable-batch-sharded-sampling never holds a request's whole row of logits in one "
+            "worker"
+        )
+    if args.pipeline_parallel_size > 1:
+        return (
+            "--pipeline-parallel-size puts the layers and the logits in different workers (tensor "
+            "parallelism works)"
+        )
+    if args.prefill_context_parallel_size > 1 or args.decode_context_parallel_size > 1:
+        return "Context parallelism splits a prompt among workers"
+    if args.enable_dbo or args.ubatch_size > 1:
+        return "--enable-dbo splits a batch while it is being read"
+    if args.enable_prompt_embeds:
+        return "--enable-prompt-embeds lets clients send prompts that have no tokens to judge"
+    if args.kv_sharing_fast_prefill:
+        return "--kv-sharing-fast-prefill skips layers for most prompt positions"
+    return None
 
 
 def check_model(config: Any) -> None:
@@ -74,12 +67,8 @@ def check_model(config: Any) -> None:
 
 
 def check_taps(config: Any, taps: Taps) -> None:
-    obstacle = None
-    if taps.attention:
-        obstacle = attention_obstacle(config)
-    elif taps.state_layers:
-        obstacle = prefill_obstacle(config)
-    if obstacle:
+    find_obstacle = attention_obstacle if taps.attention else prefill_obstacle
+    if (taps.attention or taps.state_layers) and (obstacle := find_obstacle(config)):
         raise UnsupportedEngineError(
             f"This policy reads the prompt's prefill, which is not possible {obstacle}. Change "
             "that, use --policy margin, or calibrate with the flags that you serve with."

@@ -1,13 +1,13 @@
 """LiteLLM's generic guardrail. Its proxy turns a 400 into a 500, so any payload gets an action."""
 
 import asyncio
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Literal
 
 from fastapi import Request
 from pydantic import BaseModel
 
+from haltline.engine.client.constraints import strings_in
 from haltline.errors import InputError
 from haltline.server.media import check_readable
 from haltline.server.protocols import HALT_NOTICE
@@ -94,16 +94,4 @@ def _readable_part(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _text(value: object) -> str:
-    return "\n".join(text for text in _strings(value) if text.strip())
-
-
-def _strings(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list):
-        for item in value:
-            yield from _strings(item)
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            if key not in _BOOKKEEPING:
-                yield from _strings(item)
+    return "\n".join(text for text in strings_in(value, skip=_BOOKKEEPING) if text.strip())
