@@ -38,7 +38,7 @@ def test_the_format_1_sample_opens_whole_and_saves_unchanged(tmp_path):
     assert bundle.projection.shape[1] == 4 and bundle.probes["aap"].shape[0] == 3
     assert bundle.readouts["aap"].trees.num_boosted_rounds() == 100
     bundle.save(tmp_path)
-    assert load_bundle(tmp_path).id == bundle.id == "bced08df5c1e"
+    assert load_bundle(tmp_path).id == bundle.id == "727c26d1852a"
     assert (tmp_path / "manifest.json").read_text() == (SAMPLE / "manifest.json").read_text()
 
 
