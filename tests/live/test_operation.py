@@ -13,12 +13,21 @@ from haltline.bundle.store import write_atomically
 from haltline.datasets.files.prompt_files import read_prompts
 from haltline.server.protocols import ERROR_NOTICE
 from tests.rig.server import wait_until
-from tests.rig.wire import NEVER, OPEN_GATE, TRIPS, assert_halted, pieces, streamed_ids
+from tests.rig.wire import (
+    NEVER,
+    OPEN_GATE,
+    TRIPS,
+    assert_halted,
+    pieces,
+    streamed_ids,
+    streamed_text,
+)
 
 CHAT = "/v1/chat/completions"
 DECISIONS = "haltline_decisions_total"
 RELOADS = "haltline_reloads_total"
 REFUSED = "haltline_refused_requests_total"
+AUDIO = {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}}
 FAULTS = {"nan": NEVER, "missing": NEVER, "readout": {"prompt": 1.0}}
 
 
@@ -30,7 +39,7 @@ def test_an_error_blocks_by_default_and_is_logged_and_counted(server, ok, fault)
         choice = server.choice(ok.prompt, return_token_ids=True)
         events = server.events(CHAT, server.body(ok.prompt, return_token_ids=True))
     assert_halted(choice, ERROR_NOTICE)
-    assert (streamed_ids(events), pieces(events)[-1]["delta"]["content"]) == ([], ERROR_NOTICE)
+    assert (streamed_ids(events), streamed_text(events)) == ([], ERROR_NOTICE)
     assert server.metric(DECISIONS, verdict="error") == errors + 2
     assert server.log.count("Monitor error") == logged + 2
     assert server.choice(ok.prompt)["monitor"]["verdict"] == "pass"
@@ -168,7 +177,7 @@ def test_the_key_guards_everything_but_health_and_metrics(server):
         ({"stop": ["\ud800"]}, "stop holds a lone surrogate"),
         ({"messages": [{"role": "user"}] * 20000}, "limit of 4096"),
         ({"user": json.loads("[" * 99 + "1" + "]" * 99)}, "nested"),
-        ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "text only"),
+        ({"messages": [{"role": "user", "content": [AUDIO]}]}, "text only"),
     ],
 )
 def test_what_cannot_be_monitored_or_afforded_is_a_400(server, options, word):
