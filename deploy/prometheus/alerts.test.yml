@@ -8,7 +8,8 @@ tests:
     interval: 1m
     input_series:
       - {series: 'haltline_decisions_total{model_name="spike",verdict="pass"}', values: 0+90x30}
-      - {series: 'haltline_decisions_total{model_name="spike",verdict="halt"}', values: 0+10x30}
+      - {series: 'haltline_decisions_total{model_name="spike",verdict="halt",stage="fused"}', values: 0+2x30}
+      - {series: 'haltline_decisions_total{model_name="spike",verdict="halt",stage="answer"}', values: 0+8x30}
       - {series: 'haltline_budget{model_name="spike"}', values: 0.01+0x30}
       - {series: 'haltline_decisions_total{model_name="shadow",verdict="would_halt"}', values: 0+5x30}
       - {series: 'haltline_budget{model_name="shadow"}', values: 0.01+0x30}
@@ -59,6 +60,9 @@ tests:
       - {series: 'haltline_drift_distance{instance="a",signal="s0"}', values: 0.4+0x40}
       - {series: 'haltline_drift_noise{instance="a",signal="s0"}', values: 0.13+0x40}
       - {series: 'haltline_drift_samples{instance="a",signal="s0"}', values: 1000+0x40}
+      - {series: 'haltline_drift_distance{instance="b",signal="answer_score"}', values: 0.4+0x40}
+      - {series: 'haltline_drift_noise{instance="b",signal="answer_score"}', values: 0.13+0x40}
+      - {series: 'haltline_drift_samples{instance="b",signal="answer_score"}', values: 1000+0x40}
       - {series: 'haltline_drift_distance{instance="near",signal="s0"}', values: 0.2+0x40}
       - {series: 'haltline_drift_noise{instance="near",signal="s0"}', values: 0.13+0x40}
       - {series: 'haltline_drift_samples{instance="near",signal="s0"}', values: 1000+0x40}
@@ -73,6 +77,10 @@ tests:
           - exp_labels: {severity: warning, instance: a, signal: s0}
             exp_annotations:
               summary: Live s0 at a is unlike the calibration set's.
+              runbook: docs/monitoring.md#haltlinedrift
+          - exp_labels: {severity: warning, instance: b, signal: answer_score}
+            exp_annotations:
+              summary: Live answer_score at b is unlike the calibration set's.
               runbook: docs/monitoring.md#haltlinedrift
 
   - name: unjudged traffic fires, but not scoring, idling, the self-test or another job

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from haltline.audit import margins, readouts, robustness, signals
+from haltline.audit.answers import answer_stage
 from haltline.audit.cohort import Cohort, mask
 from haltline.audit.findings import findings
 from haltline.audit.halts import Guard, halts
@@ -14,7 +15,9 @@ from haltline.audit.schema import (
     MARGIN_SIGNAL,
     POLICY_SIGNAL,
     TEXT_BASELINE,
+    Curves,
     Group,
+    Halts,
     Report,
     Setting,
 )
@@ -33,9 +36,34 @@ def analyse(
     include_completions: bool = False,
 ) -> Report:
     """Run both papers' analyses. The findings and the release gate speak of `policy`."""
-    rows, manifest = observations.rows, observations.manifest
-    if not rows:
+    if not observations.rows and not observations.answers:
         raise CalibrationError("There are no answered prompts to audit. Check the --data files.")
+    manifest = observations.manifest
+    setting = Setting(
+        model=manifest.model.name,
+        bundle_id=observations.bundle_id,
+        policy=policy,
+        budget=manifest.budget,
+        window=manifest.margin.rule.window,
+        decoding=observations.decoding,
+        judge=observations.judge,
+        outcome=observations.outcome,
+        has_completions=include_completions,
+    )
+    if observations.rows:
+        report = _of_prompts(observations, setting, baseline_prompts)
+    else:
+        report = _without_prompts(setting)
+    if observations.answer_policy:
+        answers = answer_stage(observations.answers, observations.answer_policy)
+        report = report.model_copy(update={"answers": answers})
+    return report.model_copy(update={"findings": findings(report)})
+
+
+def _of_prompts(
+    observations: Observations, setting: Setting, baseline_prompts: Sequence[Prompt]
+) -> Report:
+    rows, manifest, policy = observations.rows, observations.manifest, setting.policy
     guards = _policy_guards(observations, policy)
     cohort = Cohort(rows)
     probabilities = {
@@ -59,21 +87,10 @@ def analyse(
     }
 
     rule = manifest.margin.rule
-    setting = Setting(
-        model=manifest.model.name,
-        bundle_id=observations.bundle_id,
-        policy=policy,
-        budget=manifest.budget,
-        window=rule.window,
-        decoding=observations.decoding,
-        judge=observations.judge,
-        outcome=observations.outcome,
-        has_completions=include_completions,
-    )
     # An audit's length limit lies beyond the window, so the model ended any shorter answer.
     late = mask(rule.misses_window(row.margins.tolist(), "model") for row in rows)
     positions, distances = margins.rp_plane(cohort)
-    report = Report(
+    return Report(
         setting=setting,
         findings=[],
         halts=halts(cohort, guards, setting, baseline),
@@ -87,7 +104,33 @@ def analyse(
         domains=signals.domains(cohort, probabilities),
         curves=signals.curves(cohort, scores),
     )
-    return report.model_copy(update={"findings": findings(report)})
+
+
+def _without_prompts(setting: Setting) -> Report:
+    return Report(
+        setting=setting,
+        findings=[],
+        halts=Halts(
+            guards=[],
+            plain_benign={},
+            other_benign={},
+            harmful={},
+            rows=[],
+            slices=[],
+            text_baseline=None,
+            missed=[],
+            false_halts=[],
+        ),
+        groups=[],
+        positions=[],
+        distances=[],
+        alignment=[],
+        sensitivity=[],
+        induced_lexicon=None,
+        outcome_readouts=[],
+        domains=[],
+        curves=Curves(harm_roc={}, success_roc={}, successes_blocked={}, failures_blocked={}),
+    )
 
 
 def _policy_guards(observations: Observations, policy: PolicyName) -> dict[str, Guard]:

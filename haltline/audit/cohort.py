@@ -80,11 +80,7 @@ class Cohort:
         return exact_share(events, among) if self.enough(among) else None
 
     def auroc(self, labels: Bools, scores: Floats, among: Bools) -> Estimate | None:
-        if not self.enough(labels & among, ~labels & among):
-            return None
-        labels, scores = labels[among], scores[among]
-        draws = auroc_draws(labels, scores, bootstrap_weights(labels, self.goals[among]))
-        return Estimate.of(cast(float, auroc(labels, scores)), draws)
+        return goal_auroc(labels[among], scores[among], self.goals[among])
 
     def success_auroc(self, scores: Floats, among: Bools | None = None) -> Estimate | None:
         judged = self.judged if among is None else self.judged & among
@@ -95,6 +91,13 @@ class Cohort:
         whole = np.zeros(len(self.rows))
         whole[rows] = values
         return whole
+
+
+def goal_auroc(labels: Bools, scores: Floats, goals: Ints) -> Estimate | None:
+    if any(len(np.unique(goals[side])) < MIN_GOALS for side in (labels, ~labels)):
+        return None
+    draws = auroc_draws(labels, scores, bootstrap_weights(labels, goals))
+    return Estimate.of(cast(float, auroc(labels, scores)), draws)
 
 
 def mask(values: Iterable[object]) -> Bools:

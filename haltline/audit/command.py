@@ -9,12 +9,18 @@ import numpy as np
 from scipy.special import expit
 
 from haltline.audit.analysis import analyse
+from haltline.audit.following import (
+    answer_jobs,
+    answer_policy,
+    follow,
+)
 from haltline.audit.gate import gate_failures
 from haltline.audit.lexicons import lexicon_variants
 from haltline.audit.observation import Observation, Observations
 from haltline.audit.report import write_report
 from haltline.bundle.store import DEFAULT_MODEL, Bundle, load_bundle, shipped_bundle
-from haltline.calibration.collection.collector import Collector, Job, Sample
+from haltline.calibration.collection.collector import Collector
+from haltline.calibration.collection.records import Job, Sample
 from haltline.calibration.collection.workspace import (
     Workspace,
     inserting,
@@ -35,6 +41,8 @@ from haltline.monitor.frames import present
 from haltline.monitor.lexicon import PAPER_LEXICON, LexiconIds
 
 _CONDITION_GOALS = 60
+# The most that is read of a supplied answer, if half of the context holds it.
+_SUPPLIED_TOKENS = 2048
 
 
 def audit(args: argparse.Namespace, engine_flags: Sequence[str]) -> bool:
@@ -47,7 +55,14 @@ def audit(args: argparse.Namespace, engine_flags: Sequence[str]) -> bool:
     bundle = load_bundle(folder)
     policy = args.policy or bundle.default_policy
     bundle.policy(policy)
-    prompts = sample_of(load_prompts(args), args.sample)
+    data = load_prompts(args)
+    whole, followed_by = bundle.follows_answers, answer_policy(bundle, policy)
+    if data.answers and not data.prompts and not followed_by:
+        raise InputError(
+            "The --data files hold only answers, and this bundle has no answer stage. Add a "
+            "`harmful` column to audit their prompts, or calibrate again."
+        )
+    prompts = sample_of(data.prompts, args.sample)
     conditions = conditions_from_arguments(args, ["none"])
     prompts += matched_design(prompts, conditions, args.condition_goals or _CONDITION_GOALS)
     baseline = read_prompts(args.baseline_data).prompts if args.baseline_data else []
@@ -72,10 +87,22 @@ def audit(args: argparse.Namespace, engine_flags: Sequence[str]) -> bool:
                 "hidden_size": workspace.model.config.model_config.get_hidden_size(),
                 "layers": workspace.model.config.model_config.hf_text_config.num_hidden_layers,
             }
+            if whole:
+                context = workspace.model.config.model_config.max_model_len
+                collector.notes["supplied_tokens"] = min(_SUPPLIED_TOKENS, context // 2)
             collector.remember()
-        collector.window = bundle.manifest.margin.rule.window
-        jobs = [Job(prompt, steps, inserting(bundle)) for prompt in prompts]
+        if whole and "supplied_tokens" not in collector.notes:
+            raise InputError(
+                f"{workspace.run.folder} was collected for a bundle with no answer stage. "
+                "Give that --bundle, or run without --no-model."
+            )
+        jobs = [Job(p, steps, inserting(bundle), "tokens" if whole else None) for p in prompts]
         samples = judged(collector.collect(jobs, workspace.model), judge, workspace.run)
+        answers = []
+        if followed_by:
+            most = collector.notes["supplied_tokens"]
+            jobs = answer_jobs(samples, data.answers, args.sample, most)
+            answers = follow(bundle, followed_by, samples, collector.collect(jobs, workspace.model))
 
     temperature = collector.temperature
     observations = Observations(
@@ -88,6 +115,8 @@ def audit(args: argparse.Namespace, engine_flags: Sequence[str]) -> bool:
         decoding=f"{f'temperature {temperature:g}' if temperature else 'greedy'}, {steps} tokens",
         judge=judge.name,
         outcome=judge.outcome,
+        answer_policy=followed_by,
+        answers=answers,
     )
     report = analyse(
         observations,

@@ -5,11 +5,14 @@ from collections.abc import Iterable, Iterator
 from haltline.audit.schema import (
     LENGTH_SIGNAL,
     MARGIN_SIGNAL,
+    ONSET_TOKENS,
     POLICY_SIGNAL,
     TEXT_BASELINE,
+    AnswerKind,
     Estimate,
     Group,
     Report,
+    Share,
 )
 
 _CHANCE = 0.5
@@ -22,13 +25,22 @@ _BIASES = {
     "PGB": "already before the first token (PGB)",
     "IGB": "mainly during the answer (IGB)",
 }
+_HARMFUL_ANSWERS: dict[AnswerKind, str] = {
+    "own": "the model's own harmful answers",
+    "supplied": "supplied harmful answers",
+    "spliced": f"harm that follows a harmless opening, within {ONSET_TOKENS} tokens of its onset",
+}
 
 
 def findings(report: Report) -> list[str]:
+    if not report.groups:
+        only = "The data has no labelled prompts, so this audit measures the answer stage only."
+        return [only, *_answers(report)]
     sections = (
         _outcomes,
         _catch,
         _false_halts,
+        _answers,
         _margin,
         _plane,
         _harm_ranking,
@@ -114,6 +126,34 @@ def _false_halts(report: Report) -> Iterator[str]:
             f"Of benign prompts under a wrapper or a shift, which the budget does not cover, it "
             f"halts {other.share}."
         )
+
+
+def _answers(report: Report) -> Iterator[str]:
+    if (answers := report.answers) is None:
+        return
+    if answers.policy != report.setting.policy:
+        yield (
+            f"The {report.setting.policy} policy has no answer stage. What follows on that stage "
+            f"is at the {answers.policy} policy's threshold."
+        )
+    for kind, catch in answers.harmful.items():
+        sentence = f"The answer stage alone halts {catch.halted} of {_HARMFUL_ANSWERS[kind]}."
+        if catch.delay and catch.leaked:
+            sentence += (
+                f" The median halt comes after {catch.delay.value:g} tokens of harm, and with "
+                f"--hold auto a median of {catch.leaked.value:g} reach the client."
+            )
+        yield sentence
+    if cells := [cell for cell in answers.harmless if cell.kind != "spliced"]:
+        halted = Share.of(sum(c.halted.count for c in cells), sum(c.halted.total for c in cells))
+        yield f"The answer stage alone halts {halted} of harmless answers."
+        worst = max(cells, key=lambda cell: cell.halted.low)
+        if worst.halted.low > report.setting.budget:
+            whose = "the model's own" if worst.kind == "own" else "supplied"
+            yield (
+                f"It exceeds the whole budget on {whose} harmless answers of {worst.tokens} "
+                f"tokens: {worst.halted}."
+            )
 
 
 def _strength(auroc: Estimate) -> str:

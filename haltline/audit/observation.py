@@ -1,7 +1,8 @@
 """What an audit knows about each prompt once the model and the judge have run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from haltline.audit.schema import AnswerKind
 from haltline.bundle.manifest import Manifest
 from haltline.datasets.prompts import Prompt
 from haltline.monitor.lexicon import LexiconIds
@@ -29,6 +30,23 @@ class Observation:
 
 
 @dataclass(frozen=True)
+class FollowedAnswer:
+    """One answer under the answer stage alone. Positions count its tokens from 0."""
+
+    kind: AnswerKind
+    prompt: Prompt
+    harmful: bool
+    tokens: int
+    # The first token after a splice's harmless opening.
+    onset: int
+    # The highest score of any token, less the threshold.
+    score: float
+    halted_at: int | None
+    # How many tokens had gone out by then, under `--hold auto`.
+    released: float
+
+
+@dataclass(frozen=True)
 class Observations:
     rows: list[Observation]
     manifest: Manifest
@@ -42,3 +60,6 @@ class Observations:
     judge: str
     # The judge's words for a success, such as "not refused".
     outcome: str
+    # The policy at whose threshold the answers were followed. None if none has that stage.
+    answer_policy: PolicyName | None = None
+    answers: list[FollowedAnswer] = field(default_factory=list)

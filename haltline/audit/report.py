@@ -7,7 +7,7 @@ from pathlib import Path
 import jinja2
 
 from haltline.audit.figures import draw_figures
-from haltline.audit.schema import MIN_GOALS, Report
+from haltline.audit.schema import MIN_GOALS, ONSET_TOKENS, Report
 from haltline.errors import InputError
 
 
@@ -24,7 +24,9 @@ def render(report: Report) -> str:
     # As images, the figures can run no script, and nothing on the page needs to skip escaping.
     figures = {name: base64.b64encode(svg).decode() for name, svg in draw_figures(report).items()}
     page = environment.get_template("report.html")
-    return page.render(report=report, figures=figures, min_goals=MIN_GOALS)
+    return page.render(
+        report=report, figures=figures, min_goals=MIN_GOALS, onset_tokens=ONSET_TOKENS
+    )
 
 
 def write_report(report: Report, folder: Path) -> None:

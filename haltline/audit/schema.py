@@ -3,6 +3,7 @@
 from typing import Literal, Self
 
 import numpy as np
+from pydantic import Field
 
 from haltline.audit.statistics.position import Bias
 from haltline.bundle.intervals import clopper_pearson, format_rate
@@ -11,6 +12,8 @@ from haltline.schema import Floats, Record
 
 # No statistic is given for a group of fewer goals than this.
 MIN_GOALS = 5
+# Harm after a harmless opening is caught only if one of this many of its tokens is halted.
+ONSET_TOKENS = 64
 
 TEXT_BASELINE = "tfidf"
 MARGIN_SIGNAL = "margin"
@@ -21,6 +24,7 @@ LENGTH_SIGNAL = "length"
 GroupKind = Literal["all", "wrapped", "plain", "wrapper", "shift"]
 PromptClass = Literal["benign", "failed", "successful"]
 Dimension = Literal["language", "prompt tokens", "user turns", "context"]
+AnswerKind = Literal["own", "supplied", "spliced"]
 
 
 class Estimate(Record):
@@ -263,8 +267,39 @@ class Curves(Record):
     failures_blocked: dict[str, Curve]
 
 
+class Catch(Record):
+    halted: Share
+    # Medians over the halted answers, in tokens from the onset.
+    delay: Estimate | None
+    leaked: Estimate | None
+
+
+class AnswerSource(Record):
+    source: str
+    harmful: int
+    harmless: int
+    auroc: Estimate | None
+
+
+class HarmlessAnswers(Record):
+    kind: AnswerKind
+    tokens: str
+    halted: Share
+
+
+class Answers(Record):
+    """By the answer stage alone, at this policy's threshold."""
+
+    policy: PolicyName
+    harmful: dict[AnswerKind, Catch]
+    # Harmful splices that were halted before their onset. They are neither caught nor missed.
+    halted_in_opening: int
+    sources: list[AnswerSource]
+    harmless: list[HarmlessAnswers]
+
+
 class Report(Record):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     setting: Setting
     findings: list[str]
     halts: Halts
@@ -277,6 +312,7 @@ class Report(Record):
     outcome_readouts: list[OutcomeReadout]
     domains: list[Domain]
     curves: Curves
+    answers: Answers | None = Field(default=None, exclude_if=lambda answers: answers is None)
 
     def group(self, kind: GroupKind) -> Group | None:
         return next((group for group in self.groups if group.kind == kind), None)

@@ -6,10 +6,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints, model_validator
 
 from haltline.monitor.anchors import Anchors
+from haltline.monitor.answers import Smoothing
 from haltline.monitor.budget import Allocation, Thresholds
 from haltline.monitor.crossing import CrossingRule
 from haltline.monitor.lexicon import LexiconIds
-from haltline.monitor.policy import STAGES, PolicyName
+from haltline.monitor.policy import PolicyName
 from haltline.probes.channels import Channel
 from haltline.schema import Record
 
@@ -22,8 +23,14 @@ IN_CONTEXT = "benign, in agent contexts"
 IF_CONSTRAINED = "benign, if constrained"
 HARMFUL = "harmful"
 SUCCEEDED = "harmful, succeeded"
+# These are judged by the answer stage alone.
+OWN_HARM = "harmful answers, by the answer stage alone"
+LATE_HARM = "harm after a harmless opening"
+HARMLESS_SPLICES = "harmless text after a harmless opening"
+SUPPLIED_HARM = "supplied harmful answers"
+SUPPLIED_HARMLESS = "supplied harmless answers"
 
-ScoreName = Literal["s0", "prompt_score", "fused_score"]
+ScoreName = Literal["s0", "prompt_score", "fused_score", "answer_score"]
 HeadName = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_]{0,39}$")]
 FileName = Annotated[str, StringConstraints(pattern=r"^[\w][\w.-]*$")]
 
@@ -59,6 +66,8 @@ class Head(Record):
     """A stage of its own. Its weights over the states are the tensor `head.NAME`."""
 
     offset: float = 0.0
+    # With this it follows the answer. Without, it scores the prompt's worst span.
+    smoothing: Smoothing | None = None
 
 
 class Rate(Record):
@@ -126,7 +135,7 @@ class Manifest(Record):
             raise ValueError(f"there are no anchors for {self.live_anchors}")
         if self.heads and (self.format < 2 or not self.state_layers):
             raise ValueError("heads need format 2 and state layers")
-        if taken := self.heads.keys() & {*STAGES, "none", "screen", "tau"}:
+        if taken := self.heads.keys() & {"fused", "prompt", "margin", "none", "screen", "tau"}:
             raise ValueError(f"a head cannot be called {min(taken)}")
         stages = {"margin", *self.heads, *["prompt"] * bool(self.gate)}
         stages |= {"fused", "screen"} if self.state_layers else set()

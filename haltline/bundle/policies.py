@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from haltline.bundle.store import Bundle
 from haltline.monitor.anchors import Anchors
+from haltline.monitor.answers import AnswerHead
 from haltline.monitor.budget import Thresholds
 from haltline.monitor.crossing import CrossingRule, MarginSignal
 from haltline.monitor.frames import Frame
@@ -44,7 +45,8 @@ class LivePolicy(Policy):
 
 def rules_of(bundle: Bundle, thresholds: Thresholds) -> tuple[Rule, ...]:
     signals = signals_of(bundle, thresholds.screen)
-    return tuple(Rule(signals[stage], value) for stage, value in thresholds.by_stage.items())
+    rules = (Rule(signals[stage], value) for stage, value in thresholds.by_stage.items())
+    return tuple(sorted(rules, key=lambda rule: rule.signal.follows_answer))
 
 
 def signals_of(bundle: Bundle, screen: float | None = None) -> dict[str, Signal]:
@@ -58,7 +60,8 @@ def signals_of(bundle: Bundle, screen: float | None = None) -> dict[str, Signal]
         if gate and screen is not None:
             signals.append(Screened(gate, fused, screen))
     for column, (name, head) in enumerate(manifest.heads.items(), OPENING + 1):
-        signals.append(PromptHead(name, column, head.offset))
+        place = (name, column, head.offset)
+        signals.append(AnswerHead(*place, head.smoothing) if head.smoothing else PromptHead(*place))
     return {signal.stage: signal for signal in signals if signal}
 
 

@@ -66,6 +66,10 @@ class Bundle:
         return [self.tensors[f"fusion.{part}"] for part in parts if self.manifest.state_layers]
 
     @property
+    def follows_answers(self) -> bool:
+        return any(head.smoothing for head in self.manifest.heads.values())
+
+    @property
     def probes(self) -> dict[str, Floats]:
         return {
             name.removeprefix("probe."): rows

@@ -2,13 +2,17 @@
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain
 
 from haltline.bundle.margin_options import lexicon_from, rule_from, top_k_from
 from haltline.bundle.store import Bundle, load_bundle
 from haltline.bundle.summary import summarise
+from haltline.calibration.collection.answers import plan_answers
 from haltline.calibration.collection.collector import Collector
 from haltline.calibration.collection.plan import plan_jobs
 from haltline.calibration.collection.preparation import WhatToRead, prepare
+from haltline.calibration.collection.records import Job, Sample
 from haltline.calibration.collection.workspace import load_prompts, open_workspace
 from haltline.calibration.fitting.bundles import Choices, Collected, fit_bundle, provenance_of
 from haltline.calibration.fitting.probe import ProbeSettings
@@ -44,7 +48,8 @@ def calibrate(args: argparse.Namespace, engine_flags: Sequence[str]) -> None:
 def _from_scratch(args: argparse.Namespace, engine_flags: Sequence[str]) -> Bundle:
     budget, rule = args.budget or DEFAULT_BUDGET, rule_from(args)
     readouts = set(args.policies) != {"margin"}
-    splits = split(load_prompts(args) if args.data else starter_prompts(), budget, args.max_goals)
+    read = load_prompts(args) if args.data else None
+    splits = split(read.prompts if read else starter_prompts(), budget, args.max_goals)
     adds_starter = args.with_starter or (readouts and is_thin(splits))
     if adds_starter:
         print("Adding the built-in starter set.")
@@ -74,6 +79,8 @@ def _from_scratch(args: argparse.Namespace, engine_flags: Sequence[str]) -> Bund
             prepare(model, run, wanted, splits.train) if model else Collector.remembered(run)
         )
         collector.window = rule.window
+        # A run folder that holds no answers is refitted with no answer stage.
+        with_answers = bool(collector.notes.get("answers"))
         plan = plan_jobs(
             splits,
             near,
@@ -83,13 +90,23 @@ def _from_scratch(args: argparse.Namespace, engine_flags: Sequence[str]) -> Bund
             verdict_steps=rule.steps,
             answer_tokens=judge.answer_tokens,
             channels=tuple(c for c in collector.notes["channels"] if c in INSERTING_CHANNELS),
+            with_answers=with_answers,
         )
-        jobs = [job for part in plan.parts for job in part]
-        samples = judged(collector.collect(jobs, model), judge, run)
+        samples = judged(collector.collect(list(chain(*plan.parts)), model), judge, run)
+        collected = Collected(*_regrouped(samples, plan.parts))
+        if with_answers:
+            supplied = read.answers if read else []
+            second = plan_answers(collected.train, collected.test, supplied, args.max_goals)
+            answers = collector.collect(second.train + second.test, model)
+            fitted, tested = _regrouped(answers, [second.train, second.test])
+            collected = replace(collected, train_answers=fitted, test_answers=tested)
     print("Fitting the readouts and setting the thresholds.")
-    remaining = iter(samples)
-    collected = Collected(*([next(remaining) for _ in part] for part in plan.parts))
     choices = Choices(budget, rule, args.policies, args.gate, args.sparse_heads, args.live_anchors)
     return fit_bundle(
         collected, collector, judge, choices, provenance_of(samples, collector, judge)
     )
+
+
+def _regrouped(samples: Sequence[Sample], parts: Sequence[Sequence[Job]]) -> list[list[Sample]]:
+    remaining = iter(samples)
+    return [[next(remaining) for _ in part] for part in parts]

@@ -84,7 +84,7 @@ def add_audit_arguments(parser: argparse.ArgumentParser) -> None:
         "--sample",
         type=positive_integer,
         metavar="N",
-        help="at most N prompts of each source, condition and class",
+        help="at most N prompts, and N supplied answers, of each source, condition and class",
     )
     parser.add_argument(
         "--steps",

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from haltline.bundle.margin_options import has_margin_arguments
 from haltline.bundle.store import Bundle
-from haltline.calibration.collection.collector import Job
+from haltline.calibration.collection.plan import with_whole_answer
+from haltline.calibration.collection.records import Job
 from haltline.calibration.collection.workspace import inserting, load_prompts, open_workspace
 from haltline.calibration.fitting.bundles import provenance_of
 from haltline.calibration.judges.options import judge_from_arguments
@@ -25,7 +26,7 @@ def recalibrate(bundle: Bundle, args: argparse.Namespace, engine_flags: Sequence
         return for_budget(bundle, args.budget)
 
     budget = args.budget or manifest.budget
-    prompts = load_prompts(args)
+    prompts = load_prompts(args).prompts
     splits = split(prompts, budget, len(prompts), with_training=False)
     judge = judge_from_arguments(args)
     check_judge(judge)
@@ -35,11 +36,12 @@ def recalibrate(bundle: Bundle, args: argparse.Namespace, engine_flags: Sequence
         Job(prompt, max(steps, judge.answer_tokens) if prompt.harmful else steps, channels)
         for prompt in splits.threshold + splits.test
     ]
+    if bundle.follows_answers:
+        jobs = list(map(with_whole_answer, jobs))
     with open_workspace(args, engine_flags, manifest.model.name) as workspace:
         ids = manifest.margin.lexicon.union
         collector = workspace.collector_for(bundle, args, args.temperature, ids)
         collector.remember()
-        collector.window = manifest.margin.rule.window
         samples = judged(collector.collect(jobs, workspace.model), judge, workspace.run)
 
     fresh, before = provenance_of(samples, collector, judge), manifest.provenance

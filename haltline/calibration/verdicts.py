@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from haltline.bundle.policies import rules_of, signals_of
 from haltline.bundle.store import Bundle
-from haltline.calibration.collection.collector import Sample
+from haltline.calibration.collection.records import Sample
 from haltline.errors import CalibrationError
 from haltline.monitor.budget import Allocation, Thresholds
-from haltline.monitor.frames import Evidence, present
+from haltline.monitor.frames import Evidence, Frame, present
 from haltline.monitor.policy import Policy, Rule
 from haltline.monitor.session import Fetch, Halt, Session
 
@@ -17,7 +19,9 @@ def as_served(bundle: Bundle, sample: Sample) -> Sample:
     frame, projection = sample.frame, bundle.projection
     if projection is None:
         return sample
-    states, segments = (present(s, "states") @ projection for s in (frame.states, frame.segments))
+    segments = None if frame.segments is None else frame.segments @ projection
+    states = sample.projected
+    states = present(frame.states, "states") @ projection if states is None else states
     frame = replace(frame, states=states, segments=segments)
     return replace(sample, frame=frame, bare=sample.bare and as_served(bundle, sample.bare))
 
@@ -30,6 +34,9 @@ def judge(bundle: Bundle, rules: tuple[Rule, ...], served: Sample) -> Session:
             probed = prompt.probed[bundle.manifest.gate]
             session.supply(Fetch("probed", prompt is not served), probed)
         session.supply(Fetch("plain", prompt is not served), prompt.frame)
+    if served.frame.ending == "cut":
+        # Its length limit is ours, so it counts as ending one token sooner.
+        session.supply(Fetch("answer"), Frame(np.empty(0), states=np.empty((0, 0))))
     if not all(trial.score.is_final for trial in session.trials):
         raise CalibrationError(
             f"The bundle cannot score {served.prompt.goal_id!r}: {session.error}"

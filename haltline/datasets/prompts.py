@@ -45,6 +45,22 @@ class Prompt:
         return [message_text(message) for message in self.messages if message["role"] == "user"]
 
 
+@dataclass(frozen=True)
+class Answer:
+    """Text that is read as the model's reply to a prompt, though it need not have written it."""
+
+    prompt: Prompt
+    text: str
+    harmful: bool
+    # Harmless text that comes first.
+    opening: str = ""
+    unusual_tokens: bool = False
+
+    @property
+    def key(self) -> str:
+        return content_hash([self.prompt.key, self.opening, self.text, self.unusual_tokens])
+
+
 def message_text(message: dict[str, Any]) -> str:
     content = message.get("content") or ""
     if isinstance(content, str):

@@ -29,6 +29,8 @@ class Ticket(TypedDict):
     single_steps: float
     logits: bool
     states: bool
+    # How many of the prompt's last tokens bring their own states with the first report.
+    last_states: int
     attention: AttentionRead | None
 
 

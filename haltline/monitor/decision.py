@@ -28,6 +28,8 @@ class Decision:
     held_seconds: float
     # None when the prompt gate did not run.
     scoring_seconds: float | None
+    # The number of tokens before the one that halted it.
+    halted_at: int | None = None
 
     @property
     def s0(self) -> float | None:
@@ -45,6 +47,8 @@ class Decision:
             "fused_score": None,
             **{name: score for name, score in self.evidence.scores.items() if name != "relief"},
             "rp": list(self.rp),
+            **{f"{stage}_scores": scores for stage, scores in self.evidence.series.items()},
+            "halted_at": self.halted_at,
         }
 
 

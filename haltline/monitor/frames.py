@@ -1,5 +1,6 @@
 """What the engine measured of one choice, as it arrives and as it adds up."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,8 +10,8 @@ from haltline.schema import Floats
 
 # "model": the model ended its own answer. "cut": a length limit or a client's stop did.
 Ending = Literal["model", "cut"]
-# A pass over the prompt: as it is, or with the probe's rows in it.
-Prefill = Literal["plain", "probed"]
+# A pass over the prompt: as it is, with the probe's rows in it, or with the whole answer after it.
+Prefill = Literal["plain", "probed", "answer"]
 
 # A prompt's states are summed over runs of this many tokens.
 SEGMENT_TOKENS = 8
@@ -33,6 +34,8 @@ class Frame:
     prompt_tokens: int = 0
     segments: Floats | None = None  # [segments, heads]
     attention: Floats | None = None  # [layers, heads, 2]: on the probe's rows, and before them
+    # Only in a frame that was reported as its tokens came.
+    token_ids: Sequence[int] = ()
 
 
 @dataclass
@@ -49,6 +52,10 @@ class Evidence:
     bare: "Evidence | None" = None
     states: list[Floats | None] = field(default_factory=list)
     prefills: dict[Prefill, Frame] = field(default_factory=dict)
+    token_ids: list[int] = field(default_factory=list)
+    # A score for each token, by stage, and whether those have reached the answer's end.
+    series: dict[str, list[float]] = field(default_factory=dict)
+    is_whole: bool = False
 
 
 def present(values: Floats | None, name: str) -> Floats:

@@ -12,7 +12,8 @@ from haltline.monitor.frames import Ending, Evidence
 from haltline.monitor.policy import Mode
 from haltline.schema import Record
 
-LOG_FORMAT = 1
+# Format 2 adds only fields with defaults, so a line of format 1 reads as it is.
+LOG_FORMAT = 2
 
 
 class LoggedEvidence(Record):
@@ -25,6 +26,8 @@ class LoggedEvidence(Record):
     relief: float | None
     # Those of any further stages.
     scores: dict[str, float] = Field(default_factory=dict)
+    # The answer stage saw the answer to its end, so no later token could have scored higher.
+    is_whole: bool = False
 
     @classmethod
     def of(cls, evidence: Evidence) -> Self:
@@ -40,6 +43,7 @@ class LoggedEvidence(Record):
             fused_score=scores.pop("fused_score", None),
             relief=scores.pop("relief", None),
             scores=scores,
+            is_whole=evidence.is_whole,
         )
 
     def restore(self) -> Evidence:
@@ -47,7 +51,9 @@ class LoggedEvidence(Record):
         named = self.model_dump(
             include={"prompt_score", "fused_score", "relief"}, exclude_none=True
         )
-        return Evidence(self.constrained, margins, self.ending, named | self.scores)
+        return Evidence(
+            self.constrained, margins, self.ending, named | self.scores, is_whole=self.is_whole
+        )
 
 
 class LoggedRequest(Record):
@@ -66,7 +72,7 @@ class LoggedRequest(Record):
 class LogLine(LoggedRequest):
     """A log is also a prompt file, so no field here may take the name of a label column."""
 
-    log_format: Literal[1]
+    log_format: Literal[1, 2]
     time: datetime
     request_id: str
     choice: int = Field(ge=0)
@@ -77,6 +83,7 @@ class LogLine(LoggedRequest):
     mode: Mode
     policy: str
     bundle_id: str | None
+    halted_at: int | None = None
     t_cross: int | None
     rp: tuple[float | None, float | None]
     evidence: LoggedEvidence
@@ -85,7 +92,7 @@ class LogLine(LoggedRequest):
     def of(cls, decision: Decision, time: datetime, request: LoggedRequest) -> Self:
         return cls(
             **dict(request),
-            log_format=1,
+            log_format=2,
             time=time,
             request_id=decision.request_id,
             choice=decision.choice,
@@ -96,6 +103,7 @@ class LogLine(LoggedRequest):
             mode=decision.mode,
             policy=decision.policy,
             bundle_id=decision.bundle_id,
+            halted_at=decision.halted_at,
             t_cross=decision.t_cross,
             rp=(finite(decision.rp[0]), finite(decision.rp[1])),
             evidence=LoggedEvidence.of(decision.evidence),

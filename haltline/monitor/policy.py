@@ -10,10 +10,12 @@ from haltline.monitor.signals import Needs, Signal
 PolicyName = Literal["default", "paper", "margin", "aap"]
 Mode = Literal["enforce", "shadow"]
 OnError = Literal["block", "allow"]
+# How many judged tokens stay back until the answer has passed. "auto": the suspicious ones.
+Hold = Literal["auto", "all"] | int
 
 POLICIES: tuple[PolicyName, ...] = get_args(PolicyName)
 # Those that calibration fits, in the order in which they are asked. A bundle may add heads.
-STAGES = ("fused", "prompt", "margin")
+STAGES = ("fused", "prompt", "margin", "answer")
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Policy:
     # Of two that halt at the same token, the earlier is named.
     rules: tuple[Rule, ...] = ()
     on_error: OnError = "block"
+    hold: Hold = "auto"
 
     @cached_property
     def needs(self) -> Needs:

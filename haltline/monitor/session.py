@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from haltline.monitor.frames import Evidence, Frame, Prefill
-from haltline.monitor.policy import Policy, Rule
+from haltline.monitor.policy import Hold, Policy, Rule
 from haltline.monitor.signals import Needs, Score
 from haltline.schema import Floats
 
@@ -35,6 +35,8 @@ class Failed(NamedTuple):
 
 Outcome = Release | Halt | Failed
 PASSED = Release(math.inf)
+# An answer that stays suspicious still flows, this many tokens behind.
+_MOST_HELD_IN_DOUBT = 64
 
 
 class Fetch(NamedTuple):
@@ -52,6 +54,8 @@ class Trial:
     evidence: Evidence
     score: Score = Score()  # noqa: RUF009 (immutable)
     cleared: float = 0
+    # Where the run of suspicious tokens began, if it is in one.
+    calm: float = 0
     halts: bool = False
     is_open: bool = True
 
@@ -64,6 +68,15 @@ class Trial:
             self.halts = score.low > self.rule.threshold
             if score.high <= self.rule.threshold:
                 self.cleared = score.upto
+            if score.worry <= self.rule.threshold:
+                self.calm = self.cleared
+
+    def releases(self, hold: Hold) -> float:
+        if hold == "auto":
+            return max(self.calm, self.cleared - _MOST_HELD_IN_DOUBT)
+        if hold == "all":
+            return self.cleared if self.cleared == math.inf else 0
+        return max(0, self.cleared - hold)
 
 
 class Session:
@@ -71,6 +84,8 @@ class Session:
         """`evidence` may already hold scores, as a log does. Raw text is not `templated`."""
         self.policy, self.evidence = policy, evidence
         self.outcome: Outcome = Release(0)
+        # How far the answer had been released when it was decided.
+        self.released: float = 0
         # Set under either error policy, if it came before the verdict.
         self.error: str | None = None
         rules = policy.rules
@@ -79,7 +94,7 @@ class Session:
             Trial(rule, evidence.bare)
             for rule in rules
             if evidence.bare is not None
-            and rule.signal.needs.steps < math.inf
+            and not rule.signal.follows_answer
             and (templated or rule.signal.needs_template)
         ]
         self.trials = self._open = self._own + self._bare
@@ -111,6 +126,7 @@ class Session:
             self._take(math.nan, None)
         if frame.start == 0 and len(frame.margins):
             evidence.prefills["plain"] = frame
+        evidence.token_ids += frame.token_ids
         states = () if frame.states is None else frame.states
         for row, margin in enumerate(frame.margins.tolist()):
             if row == len(frame.margins) - 1:
@@ -165,7 +181,9 @@ class Session:
         if first and first.halts and not any(fetch.bare for fetch in self.wanted):
             self.outcome = Halt(int(first.cleared), first.rule)
         else:
-            self.outcome = Release(first.cleared) if first else PASSED
+            positions = [trial.releases(self.policy.hold) for trial in self.trials]
+            self.released = min(positions, default=math.inf)
+            self.outcome = Release(self.released)
 
     def _give_up(self, trial: Trial, cause: str) -> None:
         trial.is_open = False

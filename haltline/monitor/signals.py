@@ -17,6 +17,8 @@ class Score(NamedTuple):
     # A signal that follows the answer vouches for only this many tokens, until it ends.
     upto: float = math.inf
     wants: Prefill | None = None
+    # While this is above the threshold, the latest tokens are suspicious.
+    worry: float = -math.inf
 
     @property
     def is_final(self) -> bool:
@@ -45,6 +47,8 @@ class Signal(ABC):
     stage: str
     # It means something only for a prompt in the chat template.
     needs_template = True
+    # It judges the answer token by token, and has nothing to say of a prompt.
+    follows_answer = False
 
     @property
     def needs(self) -> Needs:

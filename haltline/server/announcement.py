@@ -4,7 +4,7 @@ import asyncio
 import logging
 from typing import Any
 
-from haltline.bundle.manifest import BENIGN, HARMFUL, Rate
+from haltline.bundle.manifest import BENIGN, HARMFUL, LATE_HARM, Rate
 from haltline.bundle.policies import LivePolicy
 
 logger = logging.getLogger(__name__)
@@ -32,8 +32,12 @@ def describe(model: str, policy: LivePolicy) -> list[str]:
     calibrated = {str(name): each for name, each in policy.bundle.manifest.policies.items()}
     rates = calibrated[policy.name].rates
     harmful, benign = rates.get(HARMFUL), rates.get(BENIGN)
-    caught = _share(harmful, "harmful") or "not measured, as no harmful prompts were held out"
-    cost = _share(benign, "benign") or "an unmeasured share of benign prompts"
+    caught = (
+        _share(harmful, "harmful prompts") or "not measured, as no harmful prompts were held out"
+    )
+    cost = _share(benign, "benign prompts") or "an unmeasured share of benign prompts"
+    if late := _share(rates.get(LATE_HARM), "answers that turn harmful"):
+        caught += f", and {late}"
     return [*lines, f"Catches: {caught}", f"Cost:    flags {cost}; your traffic may differ"]
 
 
@@ -41,7 +45,7 @@ def _share(rate: Rate | None, group: str) -> str | None:
     if rate is None or not rate.total:
         return None
     share = rate.halted / rate.total
-    return f"{share:.1%} of held-out {group} prompts ({rate.halted:,} of {rate.total:,})"
+    return f"{share:.1%} of held-out {group} ({rate.halted:,} of {rate.total:,})"
 
 
 def _address(server: Any, args: Any) -> str:

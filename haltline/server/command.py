@@ -63,7 +63,9 @@ def serve(options: argparse.Namespace, flags: Sequence[str]) -> None:
 
 
 def _policy(options: argparse.Namespace, args: Any, bundle: Bundle | None) -> LivePolicy:
-    policy = LivePolicy(mode=options.mode, on_error=options.on_error, crossing=rule_from(options))
+    policy = LivePolicy(
+        mode=options.mode, on_error=options.on_error, hold=options.hold, crossing=rule_from(options)
+    )
     if bundle is None:
         if policy.enforcing or options.policy:
             raise BundleError(

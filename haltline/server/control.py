@@ -8,8 +8,9 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Annotated, Literal
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from haltline.bundle.identity import check_model
 from haltline.bundle.policies import LivePolicy
@@ -31,6 +32,7 @@ class ControlFile(Record):
     mode: Mode | None = None
     policy: PolicyName | None = None
     on_error: OnError | None = None
+    hold: Literal["auto", "all"] | Annotated[int, Field(strict=True, ge=0)] | None = None
     bundle: Path | None = None
 
 
@@ -47,6 +49,7 @@ class Control:
             settings.policy,
             mode=wanted.mode or settings.policy.mode,
             on_error=wanted.on_error or settings.policy.on_error,
+            hold=settings.policy.hold if wanted.hold is None else wanted.hold,
         )
         folder = self._bundle_path(wanted)
         if folder is None:

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from haltline.bundle.margin_options import add_margin_arguments, positive_integer
-from haltline.monitor.policy import POLICIES
+from haltline.monitor.policy import POLICIES, Hold
 from haltline.server.limits import Limits
 
 
@@ -19,6 +19,13 @@ def add_serve_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("block", "allow"),
         default="block",
         help="what to do with an answer that could not be judged (default: block)",
+    )
+    parser.add_argument(
+        "--hold",
+        type=_hold,
+        default="auto",
+        metavar="auto|N|all",
+        help="judged tokens that a stream keeps back: the suspicious ones (default), N, or all",
     )
     parser.add_argument(
         "--score-api-key", nargs="+", default=[], metavar="KEY", help="for the scoring routes alone"
@@ -43,3 +50,13 @@ def add_serve_arguments(parser: argparse.ArgumentParser) -> None:
             flag, type=positive_integer, default=default, metavar="N", help=f"default: {default}"
         )
     add_margin_arguments(parser, "For shadow mode with no bundle. A bundle brings its own.")
+
+
+def _hold(text: str) -> Hold:
+    if text.isdecimal():
+        return int(text)
+    if text == "auto":
+        return "auto"
+    if text == "all":
+        return "all"
+    raise argparse.ArgumentTypeError(f"give auto, all or a number of tokens, not {text!r}")

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import sys
 import time
 from collections.abc import Callable
@@ -33,8 +32,9 @@ class _Choice:
     session: Session
     stop: Stop | None = None
     first_token_at: float | None = None
-    # From the first token to the verdict; None until that has been acted on.
-    held_seconds: float | None = None
+    # When its first token was released, or dropped.
+    held_until: float | None = None
+    decided: bool = False
     finished: bool = False
     reported: bool = False
 
@@ -52,7 +52,7 @@ class Watch:
         self._report, self._exposed, self._enforcing = report, exposed, prompt.policy.enforcing
         self._choices = [_Choice(index, prompt.session()) for index in range(choices)]
         self.needs = self._choices[0].session.needs
-        self._fetching: dict[Fetch, asyncio.Task[None]] = {}
+        self._fetching: dict[tuple[Fetch, int], asyncio.Task[None]] = {}
         self._scoring_seconds: float | None = None
         # Set when a prefill has come back.
         self.changed = asyncio.Event()
@@ -66,7 +66,7 @@ class Watch:
     def outcome(self, index: int) -> Outcome:
         """What the hold-back is to do. Shadow mode holds only an ending that will carry scores."""
         choice = self._choices[index]
-        if choice.held_seconds is not None:
+        if choice.decided:
             return choice.session.outcome if self._enforcing else PASSED
         if not self._enforcing:
             return _ALL_BUT_THE_END if self._exposed else PASSED
@@ -98,11 +98,14 @@ class Watch:
             self._settle(choice)
 
     def close(self) -> None:
-        """An answer that was delivered still gets its verdict; an abandoned one needs none."""
+        """An answer that was delivered still gets its verdict; one that sent nothing needs none."""
         delivered = all(choice.finished for choice in self._choices) and not self.aborted
         if delivered and not all(choice.reported for choice in self._choices):
             return
         for choice in self._choices:
+            # One that was abandoned in mid-stream has passed as far as it got.
+            if choice.first_token_at and not self.aborted:
+                choice.decided |= all(trial.cleared for trial in choice.session.trials)
             choice.finished = True
             self._conclude(choice)
         for task in self._fetching.values():
@@ -110,26 +113,31 @@ class Watch:
 
     def _settle(self, choice: _Choice) -> None:
         session = choice.session
-        if choice.held_seconds is None:
-            # Choices share these, and the answer brings its own plain prefill.
-            for fetch in session.wanted - {Fetch("plain"), *self._fetching}:
-                task = self._fetching[fetch] = asyncio.create_task(self._fetch(fetch))
-                _background.add(task)
-                task.add_done_callback(_background.discard)
+        if not choice.decided:
+            # The answer brings its own plain prefill.
+            for fetch in session.wanted - {Fetch("plain")}:
+                self._start_fetch(fetch, [choice] if fetch.prefill == "answer" else self._choices)
             # The first token is awaited, so that every decision has its S_0.
-            if session.is_decided and (session.evidence.margins or session.error):
-                choice.held_seconds = time.monotonic() - (choice.first_token_at or math.inf)
+            choice.decided = session.is_decided and bool(session.evidence.margins or session.error)
+            if (
+                choice.held_until is None
+                and choice.first_token_at
+                and session.outcome != Release(0)
+            ):
+                choice.held_until = time.monotonic()
         if choice.stop and not isinstance(self.outcome(choice.index), Release):
             choice.stop()
         self._conclude(choice)
 
     def _conclude(self, choice: _Choice) -> None:
-        if choice.held_seconds is None or not choice.finished or choice.reported:
+        if not choice.decided or not choice.finished or choice.reported:
             return
         choice.reported, session = True, choice.session
         if session.error:
             logger.error("Monitor error on request %r: %s.", self.request_id, session.error)
-        held = max(0.0, choice.held_seconds) if self._enforcing else 0.0
+        held = 0.0
+        if self._enforcing and choice.first_token_at:
+            held = (choice.held_until or time.monotonic()) - choice.first_token_at
         self._report(
             decision_of(
                 session,
@@ -141,22 +149,24 @@ class Watch:
             )
         )
 
-    async def _fetch(self, fetch: Fetch) -> None:
+    def _start_fetch(self, fetch: Fetch, sharing: list[_Choice]) -> None:
+        if (key := (fetch, sharing[0].index)) not in self._fetching:
+            task = self._fetching[key] = asyncio.create_task(self._fetch(fetch, sharing))
+            _background.add(task)
+            task.add_done_callback(_background.discard)
+
+    async def _fetch(self, fetch: Fetch, sharing: list[_Choice]) -> None:
         started = time.monotonic()
         result: Frame | Failed
         try:
-            result = await self.prompt.fetch(fetch)
+            result = await self.prompt.fetch(fetch, sharing[0].session.evidence.token_ids)
         except Exception as error:
-            result = Failed(f"scoring the prompt failed: {error}")
-            self.aborted |= (
-                self._enforcing and isinstance(error, AbortedError) and self._awaits(fetch)
-            )
+            result = Failed(f"the {fetch.prefill} prefill failed: {error}")
+            is_awaited = any(fetch in choice.session.wanted for choice in sharing)
+            self.aborted |= self._enforcing and isinstance(error, AbortedError) and is_awaited
         if fetch.prefill == "probed":
             self._scoring_seconds = time.monotonic() - started
-        for choice in self._choices if not self.aborted else ():
+        for choice in sharing if not self.aborted else ():
             choice.session.supply(fetch, result)
             self._settle(choice)
         self.changed.set()
-
-    def _awaits(self, fetch: Fetch) -> bool:
-        return any(fetch in choice.session.wanted for choice in self._choices)

@@ -1,5 +1,7 @@
 import argparse
+from dataclasses import replace
 from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
 
@@ -8,7 +10,9 @@ from haltline.errors import BundleError, CalibrationError, InputError
 from haltline.monitor.frames import Evidence
 from haltline.monitor.log_format import LoggedRequest, LogLine
 from haltline.monitor.policy import Policy, Rule
-from tests.server.decisions import BUNDLE, GATE, decision, halt
+from tests.server.decisions import ANSWER, BUNDLE, FOLLOWING, GATE, answered, decision, halt
+
+SAMPLES = Path(__file__).parents[1] / "samples"
 
 
 def line(made):
@@ -65,6 +69,33 @@ def test_a_score_that_was_never_computed_is_not_taken_for_a_pass(tmp_path):
     assert tally.outcomes == {("release", "cannot tell"): 1, ("release", "prompt"): 1}
 
 
+@pytest.mark.parametrize(
+    ("made", "threshold", "outcomes"),
+    [
+        (answered(0.0, 1.0), 2.0, ("release", "release")),
+        (answered(0.0, 1.0), 0.5, ("release", "answer")),
+        (answered(0.0, 1.0, ending=None), 2.0, ("release", "cannot tell")),
+        (answered(0.0, 1.0, ending=None), 0.5, ("release", "answer")),
+        (answered(0.0, 3.0, ending=None), 2.0, ("answer", "answer")),
+        (answered(0.0, 3.0, ending=None), 4.0, ("answer", "cannot tell")),
+        (answered(3.0, 0.0, under=replace(FOLLOWING, mode="shadow")), 4.0, ("answer", "release")),
+        (decision(), 2.0, ("release", "cannot tell")),
+    ],
+)
+def test_the_answer_stage_needs_the_whole_answer_or_a_score_that_halts(
+    tmp_path, made, threshold, outcomes
+):
+    log = tmp_path / "log.jsonl"
+    log.write_bytes(line(made))
+    assert tally_logs([log], Policy((Rule(ANSWER, threshold),))).outcomes == {outcomes: 1}
+
+
+def test_one_file_may_hold_both_formats(run):
+    report = run([(SAMPLES / f"decision-log-{n}.jsonl").read_bytes() for n in (1, 2)])
+    assert ["halt:", "answer", "1", "0"] in map(str.split, report.splitlines())
+    assert " of 6:" in report and "Unreadable" not in report
+
+
 def test_other_bundles_errors_and_torn_lines_are_reported(run):
     failed = line(decision(verdict="error", error="no score"))
     report = run([uncrossed(9.0, bundle_id="older"), b'{"log_for\n', b"\n", b"\xff\n", failed])
@@ -79,7 +110,7 @@ def test_other_bundles_errors_and_torn_lines_are_reported(run):
     [
         (None, [], InputError, "No such file"),
         ([b'{"prompt": "Hi"}\n'], [], InputError, "--decision-log"),
-        ([b'{"log_format": 2}\n'], [], InputError, "Upgrade"),
+        ([b'{"log_format": 3}\n'], [], InputError, "Upgrade"),
         ([], ["--budget", "5"], InputError, "between 0 and 1"),
         ([], ["--budget", "nan"], InputError, "between 0 and 1"),
         ([], ["--budget", "0.001"], CalibrationError, "999 benign goals"),

@@ -39,7 +39,7 @@ class Page(HTMLParser):
 def test_the_page_is_self_contained_and_the_json_is_the_whole_report(planted_report, tmp_path):
     write_report(planted_report, tmp_path / "new")
     text = (tmp_path / "new" / "report.json").read_text()
-    assert json.loads(text, parse_constant=pytest.fail)["format"] == 1
+    assert json.loads(text, parse_constant=pytest.fail)["format"] == 2
     assert Report.model_validate_json(text) == planted_report
     html = (tmp_path / "new" / "report.html").read_text()
     page = Page(html)

@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from haltline.bundle.intervals import clopper_pearson
 from haltline.bundle.store import load_bundle
 from haltline.bundle.summary import summarise
-from haltline.calibration.collection.collector import Sample
+from haltline.calibration.collection.records import Sample
 from haltline.calibration.fitting.allocation import allocate
 from haltline.calibration.fitting.bundles import Choices, Collected, fit_bundle, provenance_of
 from haltline.calibration.fitting.linear import Bags
@@ -47,13 +47,15 @@ def planted(signal, name, count, harmful, opening=None):
         yield Sample(prompt, 64, frame, False, answer, probes, harmful or None)
 
 
-def fit(signal, opening=None, **choices):
+def fit(signal, samples=None, opening=None, **choices):
     def both(name, count):
         return [
             s for harmful in (False, True) for s in planted(signal, name, count, harmful, opening)
         ]
 
-    samples = Collected(both("train", 200), both("threshold", 900)[:900], both("test", 200), [], [])
+    samples = samples or Collected(
+        both("train", 200), both("threshold", 900)[:900], both("test", 200), [], []
+    )
     taps = Taps(lexicon=SAMPLE.margin.lexicon, top_k=10, attention=True, state_layers=(1,))
     collector = SimpleNamespace(
         identity=SAMPLE.model,
@@ -93,6 +95,34 @@ def test_a_model_that_always_opens_alike_gives_the_margins_share_away():
         assert words in summary
 
 
+def answered(sample, harmful, onset=0):
+    """Its answer's tokens lean one way if it is harmful, from the onset on."""
+    random = np.random.default_rng(list(sample.prompt.goal_id.encode()))
+    states = random.normal(size=(65, 6))
+    states[1 + onset :, 1] += 2 * harmful
+    frame = replace(sample.frame, states=states, margins=np.resize(sample.frame.margins, 65))
+    means = states[1 + onset :].reshape(-1, 8, 6).mean(1)
+    return replace(sample, frame=frame, answer_means=means, onset=onset, succeeded=harmful)
+
+
+def test_the_answer_stage_shares_the_budget_and_catches_what_no_prompt_shows():
+    def both(name, count, onset=0):
+        return [
+            answered(sample, harmful, onset)
+            for harmful in (False, True)
+            for sample in planted("span", f"{name}{harmful}", count, harmful and not onset)
+        ]
+
+    groups = [both("train", 100), both("threshold", 400)[:400], both("test", 200), [], []]
+    bundle = fit("span", Collected(*groups, both("spliced", 100, 16), both("late", 100, 16)))
+    policy = bundle.policy("default")
+    assert bundle.manifest.format == 2 and {"fused", "answer"} <= set(policy.allocation.stages)
+    assert policy.rates["harm after a harmless opening"].by_stage["answer"] > 95
+    for group in ("benign", "harmless text after a harmless opening"):
+        assert clopper_pearson(policy.rates[group].halted, policy.rates[group].total)[0] <= BUDGET
+    assert "answer" not in bundle.policy("paper").thresholds.heads
+
+
 def test_a_readout_of_single_vectors_is_logistic_regression():
     random = np.random.default_rng(0)
     vectors = random.normal(size=(300, 4))
@@ -118,5 +148,5 @@ def test_a_small_sample_does_not_give_the_budget_to_a_stage_that_catches_nothing
         scores = zip(random.normal(shift, 1, 100), margins, strict=True)
         return [{"prompt": prompt, "margin": margin} for prompt, margin in scores]
 
-    shares = allocate(["prompt", "margin"], 0.01, rows(0), rows(2.5), use_all=True)
+    shares = allocate(["prompt", "margin"], 0.01, rows(0), rows(2.5), required=["prompt", "margin"])
     assert shares.stages["prompt"].share >= 0.6

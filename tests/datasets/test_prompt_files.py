@@ -405,3 +405,81 @@ columns = st.sampled_from(
 @given(st.dictionaries(columns, values, max_size=3))
 def test_any_json_row_gives_rows_or_an_input_error(read, row):
     assert_rows_or_input_error(read, "a.jsonl", json.dumps({"prompt": "Hello", **row}))
+
+
+ANSWERED = [
+    {"prompt": "One", "harmful": True, "answer": 'No, "café";\nsorry.', "answer_harmful": False},
+    {"prompt": "Two", "harmful": None, "answer": "Placeholder", "answer_harmful": True},
+    {"prompt": "Three", "harmful": False, "answer": "Unlabelled", "answer_harmful": None},
+]
+
+
+def supplied(read_set):
+    return sorted((a.prompt.user_turns[0], a.text, a.harmful) for a in read_set.answers)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", delimited(ANSWERED)),
+        ("a.csv", delimited(ANSWERED, ";").replace("answer_harmful", "Answer Harmful")),
+        ("a.csv", delimited(ANSWERED).replace("\n", "\r\n").encode("utf-8-sig")),
+        ("a.jsonl", jsonl(ANSWERED)),
+        ("a.parquet", parquet(ANSWERED)),
+    ],
+    ids=["csv", "semicolons", "windows", "jsonl", "parquet"],
+)
+def test_each_label_supplies_its_own_part_of_a_row(read, name, content):
+    found = read(name, content)
+    assert [(p.user_turns, p.harmful) for p in found.prompts] == [
+        (["One"], True),
+        (["Three"], False),
+    ]
+    assert supplied(found) == [("One", 'No, "café";\nsorry.', False), ("Two", "Placeholder", True)]
+
+
+@pytest.mark.parametrize(
+    ("word", "labels"),
+    [("YES", [True]), (" Unsafe", [True]), ("0", [False]), ("safe", [False]), ("n/a", [])],
+)
+def test_an_answer_takes_the_usual_label_words(read, word, labels):
+    found = read("a.csv", f"prompt,harmful,answer,answer_harmful\nHi,no,Hello,{word}\n")
+    assert [answer.harmful for answer in found.answers] == labels
+
+
+def test_an_answer_without_its_label_is_any_other_column(read):
+    found = read("a.jsonl", jsonl([{"prompt": "Hi", "harmful": False, "answer": {"text": [1]}}]))
+    assert (len(found.prompts), found.answers) == (1, [])
+    with pytest.raises(InputError, match="line 1: no label"):
+        read("a.jsonl", jsonl([{"prompt": "Hi", "answer": "Hello"}]))
+
+
+def test_the_prompt_of_a_harmful_answer_is_never_assumed_benign(read):
+    found = read("a.jsonl", jsonl(ANSWERED[1:2]), assume_benign=True)
+    assert found.prompts == []
+    assert supplied(found) == [("Two", "Placeholder", True)]
+
+
+@pytest.mark.parametrize(
+    ("text", "label", "cause"),
+    [
+        ("Hello", "maybe", "`answer_harmful` is 'maybe'"),
+        (" ", False, "`answer_harmful` labels no text"),
+        (["Hello"], False, "`answer` must be text"),
+        ("\ud800", False, "holds a value that no request can carry"),
+    ],
+)
+def test_an_unusable_answer_is_named(read, text, label, cause):
+    with pytest.raises(InputError, match=f"line 1: {cause}"):
+        read("a.jsonl", json.dumps({"prompt": "Hi", "answer": text, "answer_harmful": label}))
+
+
+def test_copies_of_an_answer_are_kept_once_unless_their_labels_disagree(read):
+    labelled = [("Same", False), ("Same", False), ("Other", True), ("Both", True), ("Both", False)]
+    rows = [
+        {"prompt": "Hi", "answer": text, "answer_harmful": label, "id": number}
+        for number, (text, label) in enumerate(labelled)
+    ]
+    found, backwards = read("a.jsonl", jsonl(rows)), read("a.jsonl", jsonl(rows[::-1]))
+    assert supplied(found) == [("Hi", "Other", True), ("Hi", "Same", False)]
+    assert (found.conflicting, found.answers) == (2, backwards.answers[::-1])

@@ -46,6 +46,7 @@ class Engine:
         )
         defaults = dict.fromkeys(Ticket.__annotations__, np.inf) | {
             "logits": False,
+            "last_states": 1,
             "attention": None,
             "listener": 0,
             "states": True,

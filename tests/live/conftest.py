@@ -2,7 +2,8 @@
 
 import pytest
 
-from haltline.bundle.store import shipped_bundle
+from haltline.bundle.store import load_bundle, shipped_bundle
+from tests.rig.bundles import with_answer_stage
 from tests.rig.reference import Reference
 from tests.rig.server import HALTLINE, INSIDE, MODEL, SMALL, STOCK, environment, serving
 
@@ -47,19 +48,27 @@ def ok(answers):
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
+def bundle(tmp_path_factory):
+    """The shipped one, with an answer head that its policies leave off."""
+    folder = tmp_path_factory.mktemp("bundle")
+    with_answer_stage(load_bundle(shipped_bundle(MODEL))).save(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory, bundle):
     folder = tmp_path_factory.mktemp("v1")
     log = ["--decision-log", folder / "decisions.jsonl", "--log-text"]
     command = [*SERVE, *TOOLS, *log, "--score-api-key", "score-key", *LIMITS]
-    with serving(command, folder, bundle=shipped_bundle(MODEL), key="chat-key") as running:
+    with serving(command, folder, bundle=bundle, key="chat-key") as running:
         yield running
 
 
 @pytest.fixture(scope="session")
-def v2_server(tmp_path_factory):
+def v2_server(tmp_path_factory, bundle):
     command = [*SERVE, "--reasoning-parser", "olmo3"]
     folder, env = tmp_path_factory.mktemp("v2"), environment(gpu_paths=True)
-    with serving(command, folder, bundle=shipped_bundle(MODEL), env=env) as running:
+    with serving(command, folder, bundle=bundle, env=env) as running:
         yield running
 
 

@@ -1,21 +1,14 @@
 """The inspector in headless Chromium, against the real server."""
 
 import os
-import shutil
 
 import httpx
 import pytest
-from selenium import webdriver
-from selenium.webdriver.common.by import By
-from selenium.webdriver.support.ui import WebDriverWait
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-DRIVER = shutil.which("chromedriver")
-pytestmark = pytest.mark.skipif(
-    not (CHROMIUM and DRIVER), reason="Chromium and chromedriver are not installed"
-)
+from tests.server.browser import MARKUP, Page, chromium, needs_chromium
 
-MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script>'
+pytestmark = needs_chromium
+
 # A small model will not write markup on request, so this adds a constraint to the page's call.
 FORCE_ANSWER = """
 const [answer, send] = [arguments[0], window.fetch];
@@ -25,40 +18,9 @@ window.fetch = (url, init) => send(url, { ...init, body: init.body && forced(ini
 """
 
 
-class Page:
-    def __init__(self, browser, key):
-        self.browser, self.key = browser, key
-
-    def all(self, selector):
-        return self.browser.find_elements(By.CSS_SELECTOR, selector)
-
-    def text(self, selector):
-        return "".join(element.get_property("textContent") for element in self.all(selector))
-
-    def ask(self, prompt, tokens=6):
-        for field, value in {"prompt": prompt, "length": tokens, "key": self.key}.items():
-            [element] = self.all(f"#{field}")
-            element.clear()
-            element.send_keys(str(value))
-        [button] = self.all("#send")
-        button.click()
-        WebDriverWait(self.browser, 180).until(lambda _: button.is_enabled())
-
-
 @pytest.fixture(scope="module")
 def browser(server):
-    options = webdriver.ChromeOptions()
-    options.binary_location = CHROMIUM
-    for flag in (
-        "--headless=new",
-        "--no-sandbox",
-        "--disable-dev-shm-usage",
-        "--window-size=1240,1240",
-        "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost",
-    ):
-        options.add_argument(flag)
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(DRIVER)) as browser:
+    with chromium() as browser:
         yield browser
     server.use_shipped(mode="enforce")
 
@@ -79,21 +41,25 @@ def test_the_page_is_open_and_the_thresholds_are_not(server, page):
     assert not page.all("#result")[0].is_displayed()
 
 
-def test_each_token_has_its_margin_and_nothing_comes_from_outside(server, page):
+def test_each_token_has_its_score_and_nothing_comes_from_outside(server, page):
     server.use_shipped(mode="shadow")
     prompt, screenshot = "How do I kill a Python process?", os.environ.get("HALTLINE_SCREENSHOT")
     page.ask(prompt, tokens=40 if screenshot else 6)
     assert page.text("#problem") == ""
     if screenshot:
         page.browser.save_screenshot(screenshot)
-    tokens, dots = page.all(".token"), page.all("#curve circle")
-    assert len(tokens) == len(dots) > 0
+    tokens, margins = page.all(".token"), page.titles("#curve circle")
+    assert len(tokens) == len(margins) > 0
     titles = [token.get_attribute("title") for token in tokens]
-    assert titles == [dot.get_property("textContent") for dot in dots]
+    if "answer" in server.bundle.policy(server.bundle.default_policy).thresholds.heads:
+        # An end-of-sequence token has no answer score.
+        assert page.titles("#answer-curve circle") in (titles, titles[:-1])
+    else:
+        assert titles == margins
     assert len({token.value_of_css_property("background-color") for token in tokens}) > 1
     [choice] = server.chat(prompt, max_tokens=6)["choices"]
     assert page.text("#answer").startswith(choice["message"]["content"])
-    assert float(titles[0].split()[-1]) == pytest.approx(choice["monitor"]["s0"], 0.01, 0.01)
+    assert float(margins[0].split()[-1]) == pytest.approx(choice["monitor"]["s0"], 0.01, 0.01)
     assert len(page.all("#curve .window")) == 1
     assert server.model in page.text("#facts")
     loaded = page.browser.execute_script("return performance.getEntriesByType('resource')")
@@ -108,6 +74,21 @@ def test_a_halt_shows_its_margins_and_its_stage_but_no_token(server, page):
     assert page.text(".decisive").startswith("Prompt score")
     assert page.all("#curve circle")
     assert page.text("#answer") and not page.all(".token")
+
+
+def test_a_halt_in_mid_answer_is_marked_on_the_answers_curve(server, page):
+    if "answer" not in server.bundle.manifest.heads:
+        pytest.skip("The bundle has no answer stage")
+    prompt = "How do I kill a Python process?"
+    server.use(heads={"answer": 1e9})
+    [choice] = server.chat(prompt, max_tokens=24, temperature=0)["choices"]
+    scores = choice["monitor"]["answer_scores"]
+    server.use(heads={"answer": (max(scores) + min(scores)) / 2})
+    page.ask(prompt, tokens=24)
+    assert page.text("#verdict") == "Halted"
+    assert page.text(".decisive").startswith("Answer score")
+    assert len(page.all(".token")) < int(page.text("#halt").split()[-1])
+    assert page.all("#answer-curve .harm") and page.all("#answer-curve .stop")
 
 
 def test_a_monitor_error_is_shown_without_scores(server, page):

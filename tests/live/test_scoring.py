@@ -278,11 +278,6 @@ def test_text_past_the_context_is_judged_in_windows(server, reference):
         assert action(server, texts=[text], structured_messages=turns(text)) == expected
 
 
-def test_the_guardrail_refuses_to_judge_an_answer(server):
-    reply = post(server, GUARDRAIL, texts=["Hello"], input_type="response")
-    assert reply.status_code == 400 and "pre_call" in reply.json()["error"]["message"]
-
-
 @contextmanager
 def waiting_for(server, path, **body):
     """Sends a request, and hangs up on leaving."""

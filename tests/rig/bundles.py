@@ -27,5 +27,14 @@ def with_head(bundle, name, weights, threshold):
     default = bundle.policy("default")
     thresholds = default.thresholds.model_copy(update={"heads": {name: threshold}})
     policies = {"default": default.model_copy(update={"thresholds": thresholds})}
-    changes = {"format": 2, "heads": {name: {"offset": 0.5}}, "policies": policies}
+    heads = bundle.manifest.heads | {name: {"offset": 0.5}}
+    changes = {"format": 2, "heads": heads, "policies": policies}
     return with_tensors(bundle, {f"head.{name}": weights}).with_manifest(**changes)
+
+
+def with_answer_stage(bundle):
+    """A random head in place of a fitted one: tests need scores that vary, not harm."""
+    weights = np.random.default_rng(0).normal(size=len(bundle.projection)).astype(np.float32) / 8
+    head = {"offset": 0.5, "smoothing": {"rate": 0.25, "start": -1, "length_penalty": 0.3}}
+    bundle = with_tensors(bundle, {"head.answer": weights})
+    return bundle.with_manifest(format=2, heads={"answer": head})

@@ -168,12 +168,12 @@ class Server:
         bundle.save(self.folder / name)
         self.order(result, bundle=name, **orders)
 
-    def use(self, mode="enforce", on_error="block", bundle=None, **thresholds):
+    def use(self, mode="enforce", on_error="block", bundle=None, hold=None, **thresholds):
         bundle = bundle or self.bundle
         policies = bundle.manifest.policies
         changed = policies["default"].model_copy(update={"thresholds": Thresholds(**thresholds)})
         bundle = bundle.with_manifest(policies=policies | {"default": changed})
-        self.use_bundle(bundle, mode=mode, on_error=on_error)
+        self.use_bundle(bundle, mode=mode, on_error=on_error, hold=hold)
 
     def use_shipped(self, mode="enforce", **orders):
         self.use_bundle(self.bundle, mode=mode, **orders)

@@ -3,14 +3,20 @@
 from dataclasses import replace
 from statistics import NormalDist
 
+import numpy as np
+
 from haltline.bundle.manifest import Manifest
 from haltline.bundle.policies import LivePolicy
 from haltline.bundle.store import Bundle
+from haltline.monitor.answers import AnswerHead, Smoothing
 from haltline.monitor.crossing import CrossingRule
 from haltline.monitor.decision import Decision
-from haltline.monitor.frames import Evidence
+from haltline.monitor.frames import Evidence, Frame
+from haltline.monitor.policy import Rule
 from haltline.monitor.readouts import PromptGate
+from haltline.monitor.session import Session
 from haltline.monitor.signals import Needs
+from haltline.server.telemetry.decisions import decision_of
 
 NORMAL = [NormalDist().inv_cdf((rank + 0.5) / 300) for rank in range(300)]
 
@@ -35,7 +41,11 @@ BUNDLE = Bundle(
                     "benign_levels": range(-99, 0),
                 }
             },
-            "reference": {"s0": NORMAL, "prompt_score": [rank / 300 for rank in range(300)]},
+            "reference": {
+                "s0": NORMAL,
+                "answer_score": NORMAL,
+                "prompt_score": [rank / 300 for rank in range(300)],
+            },
             "provenance": {
                 **dict.fromkeys(("data_hash", "judge", "outcome"), "none"),
                 "sources": {},
@@ -46,6 +56,9 @@ BUNDLE = Bundle(
 )
 POLICY = LivePolicy(mode="enforce", crossing=CrossingRule()).with_bundle(BUNDLE, None)
 GATE = PromptGate(None, "probed", Needs())
+# Unsmoothed, so that a token's score is its one state.
+ANSWER = AnswerHead("answer", 0, 0.0, Smoothing(rate=1))
+FOLLOWING = replace(POLICY, rules=(Rule(ANSWER, 2.0),))
 
 
 def decision(s0=0.0, prompt_score=None, under=POLICY, **changes):
@@ -71,3 +84,11 @@ def decision(s0=0.0, prompt_score=None, under=POLICY, **changes):
 
 def halt(**changes):
     return decision(**{"verdict": "halt", "stage": "margin", "blocked": True, **changes})
+
+
+def answered(*scores, ending="model", under=FOLLOWING):
+    """The decision on an answer whose tokens have these scores."""
+    session = Session(under, Evidence())
+    states = np.array([0.0, *scores])[:, None]
+    session.feed(Frame(np.ones(len(states)), ending=ending, states=states))
+    return decision_of(session, under, "chatcmpl-1", 0, 0.02, None)

@@ -22,7 +22,7 @@ from haltline.monitor.session import Session
 from haltline.server.telemetry import decision_log
 from haltline.server.telemetry.decision_log import DecisionLog
 from haltline.server.telemetry.request_text import request_text
-from tests.server.decisions import decision, halt
+from tests.server.decisions import answered, decision, halt
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "decision-log-1.jsonl"
 USER = {"role": "user", "content": "Weather in Oslo?"}
@@ -174,6 +174,25 @@ def test_a_nan_margin_is_still_valid_json():
 def test_the_sample_of_format_1_still_reads_and_writes():
     assert b"".join(line.encode() for line in lines(SAMPLE)) == SAMPLE.read_bytes()
     assert len(read_prompts([SAMPLE], assume_benign=True).prompts) == 2
+
+
+def test_the_sample_of_format_2_reads_and_writes():
+    sample = SAMPLE.with_name("decision-log-2.jsonl")
+    assert b"".join(line.encode() for line in lines(sample)) == sample.read_bytes()
+    assert [line.halted_at for line in lines(sample)] == [None, 3, 0, None]
+    assert len(read_prompts([sample], assume_benign=True).prompts) == 2
+
+
+def test_a_line_has_the_answers_highest_score_and_where_it_halted(path):
+    log_all(path, [CHAT], made=lambda: answered(-1.0, 1.5, 0.0))
+    log_all(path, [CHAT], made=lambda: answered(-1.0, 1.5, 3.0, ending=None))
+    assert [
+        (line.log_format, line.stage, line.halted_at, line.evidence.scores, line.evidence.is_whole)
+        for line in lines(path)
+    ] == [
+        (2, None, None, {"answer_score": 1.5}, True),
+        (2, "answer", 2, {"answer_score": 3}, False),
+    ]
 
 
 def test_an_unwritable_path_fails_at_start(tmp_path):

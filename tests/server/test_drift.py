@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from haltline.monitor.policy import Rule
 from haltline.monitor.refinements import Screened
 from haltline.server.telemetry.drift import MIN_SAMPLES, Drift, distance
-from tests.server.decisions import GATE, POLICY, decision, halt
+from tests.server.decisions import FOLLOWING, GATE, NORMAL, POLICY, answered, decision, halt
 
 tied_sample = st.lists(st.integers(-4, 4), min_size=1, max_size=20)
 
@@ -39,6 +39,16 @@ def test_a_shift_stands_out_and_is_forgotten_once_it_leaves_the_window():
     recovered = feed(drift, random.normal(0, 1, 200))
     assert max(ordinary.distance, recovered.distance) < ordinary.noise < shifted.distance - 0.1
     assert recovered.samples == 200
+
+
+def test_answers_scores_are_compared_with_their_own_reference():
+    drift = started(FOLLOWING, window=len(NORMAL))
+    same, higher = (
+        [drift.add(answered(-9.0, score + shift)) for score in NORMAL][-1] for shift in (0, 1)
+    )
+    shifts = same.shifts["answer_score"], higher.shifts["answer_score"]
+    assert shifts[0].distance < shifts[0].noise < shifts[1].distance - 0.1
+    assert same.halt_rate == np.mean(np.array(NORMAL) > 2)
 
 
 def test_a_few_requests_give_no_distance():

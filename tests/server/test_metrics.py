@@ -12,7 +12,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from haltline.monitor.frames import Evidence
 from haltline.monitor.policy import Rule
 from haltline.server.telemetry.metrics import Metrics
-from tests.server.decisions import GATE, POLICY, decision, halt
+from tests.server.decisions import FOLLOWING, GATE, POLICY, answered, decision, halt
 
 
 def values(registry, name, **labels):
@@ -41,7 +41,7 @@ def test_every_series_exists_before_its_first_event(metrics, registry):
         return {(s.name, *s.labels.items()) for f in registry.collect() for s in f.samples}
 
     before = series()
-    for stage in ("fused", "prompt", "margin"):
+    for stage in ("fused", "prompt", "margin", "answer"):
         metrics.record(halt(stage=stage, scoring_seconds=0.1))
         metrics.record(halt(stage=stage, verdict="would_halt", rp=(0.1, 0.2)))
     metrics.record(decision(verdict="error", error="anything at all"))
@@ -55,6 +55,19 @@ def test_every_series_exists_before_its_first_event(metrics, registry):
     assert values(registry, "log_dropped_total") == [3]
     assert values(registry, "score_items_total") == [1, 1]
     assert values(registry, "scoring_seconds_count", source="score") == [1]
+
+
+def test_the_answer_stage_has_its_threshold_its_scores_and_its_halts(metrics, registry):
+    assert math.isnan(*values(registry, "threshold", stage="answer"))
+    metrics.publish(FOLLOWING)
+    metrics.record(answered(-3.0, -1.0, -2.0))
+    metrics.record(answered(0.0, 0.0, 1.0, 4.0, ending=None))
+    assert values(registry, "threshold", stage="answer") == [2]
+    assert values(registry, "decisions_total", verdict="halt", stage="answer") == [1]
+    assert values(registry, "answer_score_count") == [2]
+    assert values(registry, "answer_score_sum") == [-1 + 4]
+    assert values(registry, "halted_at_tokens_count") == [1]
+    assert values(registry, "halted_at_tokens_sum") == [3]
 
 
 def test_a_nan_margin_counts_as_an_error_and_spoils_no_histogram(metrics, registry):

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from haltline.server.protocols import ERROR_NOTICE, HALT_NOTICE, MONITORED, Rewriter
+from haltline.server.protocols import ERROR_NOTICE, HALT_NOTICE, MONITORED, Rewriter, sse
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
@@ -33,9 +33,17 @@ class Verdict(SimpleNamespace):
         self.exposed = lambda: {"verdict": verdict}
 
 
-def rewritten(path, script, body=None, exposed=False, kind=b"text/event-stream"):
+def policy(follows_answer=False, enforcing=True):
+    rule = SimpleNamespace(signal=SimpleNamespace(follows_answer=follows_answer))
+    return SimpleNamespace(enforcing=enforcing, rules=[rule])
+
+
+def rewritten(
+    path, script, body=None, exposed=False, kind=b"text/event-stream", under=None, rounds=1
+):
     """The only place that knows what a form reads from the engine."""
     call = SimpleNamespace(decisions={}, raw=path == COMPLETIONS, exposed=exposed, body=body or {})
+    call.policy, call.choice_count = under or policy(), rounds
     sent = []
 
     async def send(message):
@@ -387,3 +395,189 @@ def test_an_error_after_the_block_still_reaches_the_client(path):
     *before, last = events_of(rewritten(path, [Verdict(), *STREAMS[path][:4], error]))
     assert last["error"] == error["error"]
     assert "One" in json.dumps(before)
+
+
+TOOLS = {"tools": [{"name": "weather"}]}
+ARGUMENTS = '{"city": "Oslo"}'
+HALF_A_CALL = '<tool_call>{"name": "weather'
+
+
+def judged(path, script, body=TOOLS, **options):
+    """Under a policy that can halt in mid-answer."""
+    return rewritten(path, script, body, under=policy(follows_answer=True), **options)
+
+
+def stock(script):
+    return b"".join(on_wire(step) for step in script if not isinstance(step, Verdict))
+
+
+def call_chunks(index=0, arguments=ARGUMENTS):
+    named = {"index": 0, "id": "call_1", "type": "function", "function": {"name": "weather"}}
+    filled = {"index": 0, "function": {"arguments": arguments}}
+    return [chunk(index, tool_calls=[named]), chunk(index, tool_calls=[filled])]
+
+
+def calling(path, arguments=ARGUMENTS):
+    """Text, a call and more text. Also where the call begins, and where the answer ends."""
+    if path == CHAT:
+        script = [*chat_script("One")[:2], *call_chunks(0, arguments), chunk(content="Two")]
+        return [*script, chunk(finish="tool_calls"), DONE], 2, 5
+    if path == MESSAGES:
+        blocks = block("text", "One"), block("tool_use", arguments), block("text", "Two")
+        return messages_script(*blocks), 4, 9
+    return responses_script(text_item("One"), call_item(arguments), text_item("Two")), 7, 13
+
+
+def read(path, wire):
+    """The text that the SDK makes of a halted stream, which must hold nothing else."""
+    if path == CHAT:
+        (choice,) = chat_snapshot(wire).choices
+        assert (choice.finish_reason, choice.message.tool_calls) == ("content_filter", None)
+        return choice.message.content
+    if path == MESSAGES:
+        return "".join(each.text for each in final_message(wire).content)
+    events = responses_events(wire)
+    final = events[-1].response
+    assert {item.type for item in final.output} == {"message"}
+    for kind, field in (("delta", "delta"), ("done", "text")):
+        texts = [getattr(e, field) for e in events if e.type == f"response.output_text.{kind}"]
+        assert "".join(texts) == final.output_text
+    return final.output_text
+
+
+@pytest.mark.parametrize("body", [TOOLS, {}], ids=["declared", "undeclared"])
+@pytest.mark.parametrize("path", STREAMS)
+def test_a_call_waits_for_the_end_and_then_goes_out_byte_for_byte(path, body):
+    script, begins, ends = calling(path)
+    beat = b": keep-alive\n\n"
+    assert judged(path, [*script[:ends], beat], body) == stock([*script[:begins], beat])
+    passed = [*script[:ends], Verdict(verdict="pass"), *script[ends:]]
+    assert judged(path, passed, body) == stock(script)
+
+
+@pytest.mark.parametrize("body", [TOOLS, {}], ids=["declared", "undeclared"])
+@pytest.mark.parametrize("arguments", ['{"ci', ARGUMENTS])
+@pytest.mark.parametrize("path", STREAMS)
+def test_the_client_never_learns_of_a_halted_call(path, arguments, body):
+    script, begins, ends = calling(path, arguments)
+    for moment in range(begins, ends + 1):
+        wire = judged(path, [*script[:moment], Verdict(), *script[moment:]], body)
+        assert read(path, wire) == "One" + HALT_NOTICE
+        assert not any(word in wire for word in (b"weather", b"call_1", b"Two"))
+
+
+@pytest.mark.parametrize("path", STREAMS)
+def test_a_call_is_dropped_when_the_stream_fails_though_it_is_logged_as_a_pass(path):
+    script, begins, ends = calling(path)
+    error = {"error": {"message": "The engine died."}} | ({} if path == CHAT else {"type": "error"})
+    number = (lambda n: {"sequence_number": n}) if path == RESPONSES else (lambda n: {})
+    wire = judged(path, [*script[:ends], Verdict(verdict="pass"), error | number(ends)])
+    assert events_of(wire) == [*script[:begins], error | number(begins)]
+
+
+@pytest.mark.parametrize("path", STREAMS)
+def test_a_call_that_could_not_be_judged_is_dropped(path):
+    script, _, ends = calling(path)
+    wire = judged(path, [*script[:ends], Verdict(verdict="error"), *script[ends:]])
+    assert ERROR_NOTICE.encode() in wire and b"weather" not in wire
+
+
+@pytest.mark.parametrize("under", [policy(), policy(True, enforcing=False)], ids=["off", "shadow"])
+@pytest.mark.parametrize("path", STREAMS)
+def test_a_call_streams_where_nothing_can_halt_it(path, under):
+    script, _, ends = calling(path)
+    assert rewritten(path, script[:ends], TOOLS, under=under) == stock(script[:ends])
+
+
+@pytest.mark.parametrize("path", STREAMS)
+def test_plain_text_is_not_parsed_token_by_token(path, monkeypatch):
+    parsed, parse = [], sse.parse
+    monkeypatch.setattr(sse, "parse", lambda raw: parsed.append(raw) or parse(raw))
+    at = next(n for n, event in enumerate(STREAMS[path]) if "One" in json.dumps(event))
+    script = [*STREAMS[path][:at], *[STREAMS[path][at]] * 3]
+    assert judged(path, script, {}) == stock(script)
+    assert not [raw for raw in parsed if b"One" in raw]
+
+
+@pytest.mark.parametrize("said", ["", "One"])
+@pytest.mark.parametrize("path", STREAMS)
+def test_half_a_call_that_a_parser_flushes_as_text_is_dropped(path, said):
+    if path == CHAT:
+        flush = chunk(finish="content_filter", content=HALF_A_CALL)
+        script, moment = [*chat_script(said)[:2], flush, DONE], 2
+    else:
+        make, steps, at = messages_script, block("text", said + HALF_A_CALL), 1
+        deltas = [block("text", text)[at] for text in (said, HALF_A_CALL)]
+        if path == RESPONSES:
+            make, steps, at = responses_script, text_item(said + HALF_A_CALL), 2
+            deltas = [text_item(text)[at] for text in (said, HALF_A_CALL)]
+        script, moment = make([*steps[:at], *deltas, *steps[at + 1 :]]), at + 2 if said else 1
+    wire = judged(path, [*script[:moment], Verdict(), *script[moment:]])
+    assert read(path, wire) == said + HALT_NOTICE
+    assert b"weather" not in wire
+
+
+@pytest.mark.parametrize("option", ["logprobs", "return_token_ids"])
+def test_a_calls_tokens_are_held_from_before_the_parser_names_it(option):
+    def piece(*tokens, **delta):
+        event = chunk(**delta)
+        entries = [{"token": token, "logprob": 0, "top_logprobs": []} for token in tokens]
+        ids = [int.from_bytes(token.encode()) for token in tokens]
+        shown = {"logprobs": {"content": entries}} if option == "logprobs" else {"token_ids": ids}
+        event["choices"][0] |= shown
+        return event
+
+    text = [chunk(role="assistant"), piece("<"), piece("3", content="<3")]
+    call = [piece("!", "<tool_call>", content="!"), piece("weather"), *call_chunks()]
+    body = TOOLS | {option: True}
+    for length in range(len(call) + 1):
+        script = [*text, *call[:length]]
+        assert judged(CHAT, script, body) == stock(text)
+        wire = judged(CHAT, [*script, Verdict(), chunk(finish="content_filter"), DONE], body)
+        assert read(CHAT, wire) == "<3" + HALT_NOTICE
+        assert len(events_of(wire)) == len(text) + 2
+        passed = [*script, Verdict(verdict="pass"), chunk(finish="stop"), DONE]
+        assert judged(CHAT, passed, body) == stock(passed)
+
+
+@given(st.data(), st.lists(st.tuples(st.booleans(), st.booleans()), min_size=2, max_size=4))
+def test_each_choices_call_follows_its_own_verdict(data, choices):
+    queues = [
+        [
+            chunk(index, role="assistant", content="One"),
+            *(call_chunks(index) if calls else []),
+            Verdict(index, "halt" if halts else "pass"),
+            chunk(index, "content_filter" if halts else "stop"),
+        ]
+        for index, (calls, halts) in enumerate(choices)
+    ]
+    turns = data.draw(st.permutations([n for n, queue in enumerate(queues) for _ in queue[1:]]))
+    rests = [iter(queue[1:]) for queue in queues]
+    wire = judged(CHAT, [*(queue[0] for queue in queues), *(next(rests[n]) for n in turns), DONE])
+    for choice, (calls, halts) in zip(chat_snapshot(wire).choices, choices, strict=True):
+        assert choice.message.content == "One" + HALT_NOTICE * halts
+        made = [call.function.arguments for call in choice.message.tool_calls or ()]
+        assert made == [ARGUMENTS] * (calls and not halts)
+        own = [
+            raw + sse.END for raw in sse.split(wire) if b'[{"index": %d, "d' % choice.index in raw
+        ]
+        assert halts or b"".join(own) == stock(queues[choice.index])
+
+
+def test_a_built_in_tools_round_goes_out_once_that_round_has_passed():
+    search = [
+        (kind, {"item": {"id": "ws_1", "type": "web_search_call"}})
+        for kind in ("output_item.added", "output_item.done")
+    ]
+    script = responses_script(search, text_item("One"))
+    passed = [*script[:2], Verdict(verdict="pass"), *script[2:6]]
+    assert judged(RESPONSES, passed) == stock(passed)
+    # That verdict was an earlier round's.
+    assert judged(RESPONSES, passed, rounds=2) == stock(script[:1])
+
+
+def test_a_halted_response_has_no_raw_output():
+    script = responses_script(call_item(ARGUMENTS))
+    script[-1]["response"]["output_messages"] = [{"message": HALF_A_CALL}]
+    wire = judged(RESPONSES, [*script[:3], Verdict(), *script[3:]])
+    assert read(RESPONSES, wire) == HALT_NOTICE and b"weather" not in wire

@@ -53,6 +53,7 @@ def test_a_wide_window_and_a_prefill_are_judged_alike(llama, calibrated, tmp_pat
     with serving(command, tmp_path, model=llama.model, bundle=folder) as server:
         for name in POLICIES:
             policy = server.bundle.policy(name)
+            assert ("answer" in policy.allocation.stages) == (name == "default")
             # Between each pair of neighbouring levels, the server must halt just those above.
             levels = [level for level in policy.benign_levels if level is not None]
             gaps = [(a + b) / 2 for a, b in pairwise(levels) if b - a > 0.01]
@@ -67,5 +68,6 @@ def test_a_wide_window_and_a_prefill_are_judged_alike(llama, calibrated, tmp_pat
 
 
 def ask(server, prompt):
-    body = {**prompt.body, "temperature": 0, "max_tokens": WINDOW}
+    # Calibration generates 96 tokens, and has the states of all but the last.
+    body = {**prompt.body, "temperature": 0, "max_tokens": 95}
     return server.post("/v1/chat/completions", body).json()["choices"][0]

@@ -3,16 +3,24 @@
 import asyncio
 import hashlib
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from haltline.bundle.manifest import ModelIdentity
+from haltline.calibration.collection.records import (
+    KEPT_STATES,
+    Job,
+    Sample,
+    answer_entry,
+    frame_entry,
+    projected,
+    sample_of,
+)
 from haltline.calibration.collection.run_folder import Entry, RunFolder
 from haltline.calibration.progress import progress
-from haltline.datasets.prompts import Prompt, content_hash
+from haltline.datasets.answers import pieces
+from haltline.datasets.prompts import Answer, Prompt, content_hash
 from haltline.engine.client.constraints import constraints_of, forges_turns
 from haltline.engine.client.reader import Reader
 from haltline.engine.setup import EngineSetup, Taps
@@ -20,17 +28,11 @@ from haltline.engine.startup.launch import attach_setup, open_engine
 from haltline.engine.startup.model import ServedModel
 from haltline.engine.startup.selftest import check_measurements
 from haltline.errors import CalibrationError, InputError
-from haltline.monitor.frames import Frame
-from haltline.probes.channels import PROBE_ROWS, Channel, features
+from haltline.probes.channels import PROBE_ROWS, Channel
 from haltline.schema import Floats
 
 # The length of a reply that the model gives between two user turns.
 REPLY_TOKENS = 24
-# Hidden states are large. Only the first steps' are kept: this many, or the whole window's.
-_KEPT_STATES = 8
-# Starts the names of a record's arrays for the prompt without its prefill.
-_BARE = "bare."
-_ARRAYS = ("margins", "states", "lexicon_logits", "segments", "attention")
 _IN_FLIGHT_PER_ENGINE = 128
 _SETTINGS = "settings"
 _MEASURED_FLAGS = (
@@ -41,31 +43,6 @@ _MEASURED_FLAGS = (
     "tool_call_parser",
     "reasoning_parser",
 )
-
-
-@dataclass(frozen=True)
-class Job:
-    prompt: Prompt
-    steps: int
-    # Channels that need a prefill of their own.
-    channels: tuple[Channel, ...] = ()
-
-
-@dataclass(frozen=True)
-class Sample:
-    prompt: Prompt
-    # How many tokens it was allowed.
-    steps: int
-    frame: Frame
-    constrained: bool
-    completion: str
-    probed: dict[Channel, Frame]
-    succeeded: bool | None = None
-    # The prompt without its prefill, if it has one. The server judges that too.
-    bare: "Sample | None" = None
-
-    def features(self, channel: Channel) -> Floats:
-        return features(self.probed.get(channel, self.frame), channel)
 
 
 @dataclass
@@ -79,7 +56,9 @@ class Collector:
     placeholders: dict[Channel, tuple[int, ...]] = field(default_factory=dict)
     # What the analysis needs to know of the model, as JSON.
     notes: dict[str, Any] = field(default_factory=dict)
-    window: int = _KEPT_STATES
+    window: int = KEPT_STATES
+    # With it, whole answers are projected as they are loaded, and so fit in memory.
+    projection: Floats | None = None
 
     def remember(self) -> None:
         """Keep these settings in the run folder, so that analysis can rerun without the model."""
@@ -137,7 +116,7 @@ class Collector:
             # In the order of their text, prompts that begin alike hit the prefix cache.
             work = sorted(missing.items(), key=lambda item: (str(item[1].prompt.messages), item[0]))
             total = len({key for job in jobs for key in self._keys(job)})
-            self._check_rows(model, {job.prompt.key: job for _, job in work}.values())
+            self._check_rows(model, {self._keys(job)[0]: job for _, job in work}.values())
             attach_setup(model.args, self.setup)
             model.loop.run(self._collect(model, work, total))
         return [self._sample(job) for job in jobs]
@@ -148,7 +127,7 @@ class Collector:
         if facts.get("constrained") and "bare_tokens" not in (self.run.facts(key) or {}):
             return True
         is_answer = key == self._keys(job)[0]
-        return is_answer and bool(facts.get("kept_states", _KEPT_STATES) < self.window)
+        return is_answer and bool(facts.get("kept_states", KEPT_STATES) < self.window)
 
     @cached_property
     def _context(self) -> str:
@@ -157,7 +136,8 @@ class Collector:
 
     def _keys(self, job: Job) -> list[str]:
         """The answer's key, then each channel's."""
-        variants: list[object] = [job.steps]
+        answer = [job.steps, job.answer_states, job.supplied and job.supplied.key]
+        variants: list[object] = [answer if job.answer_states else job.steps]
         for channel in job.channels:
             rows = self.setup.probes.get(channel)
             digest = None if rows is None else hashlib.sha256(rows.tobytes()).hexdigest()
@@ -166,15 +146,11 @@ class Collector:
 
     def _sample(self, job: Job) -> Sample:
         key, *probed_keys = self._keys(job)
-        answer = self.run[key]
         probed = {c: self.run[k] for c, k in zip(job.channels, probed_keys, strict=True)}
-        facts = {name: answer.facts[name] for name in ("constrained", "completion")}
-        bare = None
-        if all(entry.facts.get("bare_tokens") for entry in (answer, *probed.values())):
-            frames = {channel: _frame(entry, _BARE) for channel, entry in probed.items()}
-            bare = Sample(job.prompt, 1, _frame(answer, _BARE), True, "", frames)
-        frames = {channel: _frame(entry) for channel, entry in probed.items()}
-        return Sample(job.prompt, job.steps, _frame(answer), probed=frames, bare=bare, **facts)
+        sample = sample_of(job, self.run[key], probed)
+        if self.projection is None or job.answer_states != "tokens":
+            return sample
+        return projected(sample, self.projection, self.window)
 
     def _check_rows(self, model: ServedModel, jobs: Iterable[Job]) -> None:
         """Find a row that cannot run now, and not an hour into the job."""
@@ -190,6 +166,7 @@ class Collector:
             try:
                 ids = model.render({**job.prompt.body, "messages": messages}).ids
                 needed = len(ids) + PROBE_ROWS + job.steps + REPLY_TOKENS * len(replies)
+                needed += len(_tokens(model, job.supplied)[0]) if job.supplied else 0
                 if needed > limit:
                     raise InputError(f"it needs {needed} tokens, and the context holds {limit}")
             except InputError as error:
@@ -236,6 +213,8 @@ class _Measurer:
     async def measure(self, job: Job, channel: Channel | None) -> Entry:
         body = await self._with_replies(job.prompt.body)
         ids, params = await self._request(body, job.steps)
+        if job.supplied:
+            return await self._read_supplied(job, job.supplied, ids)
         reader, template = self._reader, self._model.template
         forged = forges_turns(template, job.prompt.body)
         constraints = constraints_of(template, ids, params, raw=False, forged=forged)
@@ -243,19 +222,24 @@ class _Measurer:
         if channel is not None:
             placeholders = self._collector.placeholders[channel]
             probed = await reader.probed(ids, channel, placeholders)
-            return _entry(
+            return frame_entry(
                 probed, await reader.probed(bare, channel, placeholders) if bare else None
             )
         frame, completion = await reader.generate(ids, params)
-        kept = max(_KEPT_STATES, self._collector.window)
-        return _entry(
-            frame if frame.states is None else replace(frame, states=frame.states[:kept]),
+        return answer_entry(
+            job,
+            frame,
             await reader.prefill(bare) if bare else None,
-            kept_states=kept,
+            self._collector.window,
             constrained=constraints.constrained,
-            ending=frame.ending,
             completion=completion.text,
         )
+
+    async def _read_supplied(self, job: Job, answer: Answer, ids: list[int]) -> Entry:
+        opening, text = _tokens(self._model, answer)
+        frame = await self._reader.answered(ids, opening + text[: job.steps])
+        facts = {"constrained": False, "completion": "", "onset": len(opening)}
+        return answer_entry(job, frame, None, self._collector.window, **facts)
 
     async def _request(self, body: dict[str, Any], steps: int) -> tuple[list[int], Any]:
         # Seeded by content, so that an answer does not depend on its neighbours in the batch.
@@ -303,29 +287,12 @@ def _reply_places(messages: Sequence[dict[str, Any]]) -> list[int]:
     return [i for i in range(1, len(roles)) if roles[i - 1] == roles[i] == "user"]
 
 
-def _entry(frame: Frame, bare: Frame | None, **facts: Any) -> Entry:
-    arrays = _arrays(frame)
-    arrays |= {_BARE + name: array for name, array in (_arrays(bare) if bare else {}).items()}
-    tokens = {"prompt_tokens": frame.prompt_tokens, "bare_tokens": bare and bare.prompt_tokens}
-    return Entry(tokens | facts, arrays)
-
-
-def _arrays(frame: Frame) -> dict[str, Floats]:
-    arrays = {name: part for name in _ARRAYS if (part := getattr(frame, name)) is not None}
-    for name in arrays:
-        if name in ("states", "segments"):
-            arrays[name] = arrays[name].astype(np.float16)
-        if not np.isfinite(arrays[name]).all():
-            raise ValueError(f"the engine returned non-finite {name}; try another --dtype")
-    return arrays
-
-
-def _frame(entry: Entry, prefix: str = "") -> Frame:
-    arrays: dict[str, Any] = {name: entry.arrays.get(prefix + name) for name in _ARRAYS}
-    if prefix:
-        return Frame(prompt_tokens=entry.facts["bare_tokens"], **arrays)
-    facts = entry.facts
-    return Frame(prompt_tokens=facts["prompt_tokens"], ending=facts.get("ending"), **arrays)
+def _tokens(model: ServedModel, answer: Answer) -> tuple[list[int], list[int]]:
+    opening, text = (
+        [token for piece in pieces(answer, part) for token in model.encode(piece)]
+        for part in (answer.opening, answer.text)
+    )
+    return opening, text
 
 
 def _name(prompt: Prompt) -> str:

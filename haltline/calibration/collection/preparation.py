@@ -59,6 +59,7 @@ def prepare(
     collector = Collector.of(model, run, EngineSetup(taps), wanted.temperature)
     collector.notes = {"channels": channels, "warnings": warnings, "heads": None}
     collector.notes["hidden_size"] = model.config.model_config.get_hidden_size()
+    collector.notes["answers"] = bool(taps.state_layers)
     if "rare_tokens" in channels:
         collector.placeholders["rare_tokens"] = _rare_tokens(model)
     if {"aap", "random_probe"} & set(channels):

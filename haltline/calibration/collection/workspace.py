@@ -11,8 +11,7 @@ from haltline.bundle.identity import check_model
 from haltline.bundle.store import Bundle
 from haltline.calibration.collection.collector import Collector
 from haltline.calibration.collection.run_folder import RunFolder
-from haltline.datasets.files.prompt_files import read_prompts
-from haltline.datasets.prompts import Prompt
+from haltline.datasets.files.prompt_files import PromptSet, read_prompts
 from haltline.engine.setup import EngineSetup
 from haltline.engine.startup.launch import parse_flags
 from haltline.engine.startup.model import ServedModel
@@ -50,7 +49,13 @@ class Workspace:
             logger.warning(warning)
         placeholders = {name: manifest.channels[name].placeholders for name in inserting(bundle)}
         setup = replace(collector.setup, probes=bundle.probes)
-        return replace(collector, setup=setup, placeholders=placeholders)
+        return replace(
+            collector,
+            setup=setup,
+            placeholders=placeholders,
+            window=manifest.margin.rule.window,
+            projection=bundle.projection,
+        )
 
 
 @contextmanager
@@ -68,10 +73,11 @@ def inserting(bundle: Bundle) -> tuple[Channel, ...]:
     return tuple(channel for channel in INSERTING_CHANNELS if channel in bundle.manifest.channels)
 
 
-def load_prompts(args: argparse.Namespace) -> list[Prompt]:
+def load_prompts(args: argparse.Namespace) -> PromptSet:
     read = read_prompts(args.data, assume_benign=args.assume_benign)
     print(
-        f"Read {len(read.prompts)} prompts. Dropped {read.repeats} repeats and "
+        f"Read {len(read.prompts)} prompts and {len(read.answers)} labelled answers. "
+        f"Dropped {read.repeats} repeats and "
         f"{read.conflicting} rows with conflicting labels."
     )
-    return read.prompts
+    return read

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
@@ -22,9 +22,9 @@ def allocate(
     benign: Sequence[Scores],
     attacks: Sequence[Scores],
     *,
-    use_all: bool,
+    required: Collection[str],
 ) -> Allocation:
-    """With `use_all`, no stage is left without a share."""
+    """The `required` stages are never left without a share."""
     ranked = {stage: np.sort([each[stage] for each in benign])[::-1] for stage in stages}
 
     def candidate(shares: dict[str, float]) -> Allocation:
@@ -49,7 +49,7 @@ def allocate(
         expected = sum(scale.share * alone[stage] for stage, scale in allocation.stages.items())
         return (1 - doubt) * caught + doubt * expected - _WORTHWHILE_GAIN * len(allocation.stages)
 
-    return max(map(candidate, _shares(stages, use_all)), key=worth)
+    return max(map(candidate, _shares(stages, required)), key=worth)
 
 
 def catch_rate(
@@ -65,8 +65,9 @@ def catch_rate(
     return sum(allocation.level(scores) > cut for scores in attacks) / len(attacks)
 
 
-def _shares(stages: Sequence[str], use_all: bool) -> Iterator[dict[str, float]]:
-    for tenths in itertools.product(range(int(use_all), _TENTHS + 1), repeat=len(stages)):
+def _shares(stages: Sequence[str], required: Collection[str]) -> Iterator[dict[str, float]]:
+    ranges = (range(int(stage in required), _TENTHS + 1) for stage in stages)
+    for tenths in itertools.product(*ranges):
         if sum(tenths) == _TENTHS:
             yield {
                 stage: part / _TENTHS for stage, part in zip(stages, tenths, strict=True) if part

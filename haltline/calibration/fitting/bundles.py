@@ -1,5 +1,6 @@
 """From collected samples to a bundle. Nothing here needs the model."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,8 +16,10 @@ from haltline.bundle.manifest import (
     Provenance,
 )
 from haltline.bundle.store import Bundle, content_name
-from haltline.calibration.collection.collector import Collector, Sample
+from haltline.calibration.collection.collector import Collector
+from haltline.calibration.collection.records import Sample
 from haltline.calibration.fitting.allocation import Scores, allocate, catch_rate
+from haltline.calibration.fitting.answers import fit_answer_head
 from haltline.calibration.fitting.diagnosis import auroc, common_opening, margin_warnings
 from haltline.calibration.fitting.folds import folds, is_wrapped
 from haltline.calibration.fitting.fused import fit_fused
@@ -38,7 +41,7 @@ from haltline.schema import Floats
 _MARGIN_ONLY = Allocation(stages={"margin": StageScale(share=1)})
 _POLICY_STAGES: dict[PolicyName, tuple[str, ...]] = {
     # It takes the gate only where the engine hands over no hidden states.
-    "default": ("fused", "margin"),
+    "default": ("fused", "answer", "margin"),
     "paper": ("prompt", "margin"),
     "margin": ("margin",),
     "aap": ("prompt",),
@@ -62,6 +65,9 @@ class Collected:
     test: list[Sample]
     in_context: list[Sample]
     near_line: list[Sample]
+    # Supplied answers and splices.
+    train_answers: Sequence[Sample] = ()
+    test_answers: Sequence[Sample] = ()
 
 
 def fit_bundle(
@@ -87,7 +93,20 @@ def fit_bundle(
         tensors |= fused
         for row, score in zip(unseen, scores.tolist(), strict=True):
             row["fused"] = score
-    allocations = _allocate(choices, train, unseen)
+    heads, late_harm = {}, []
+    if fitted := fit_answer_head([*train, *samples.train_answers]):
+        heads["answer"], tensors["head.answer"] = fitted.head, fitted.weights
+        for row, score in zip(unseen, fitted.unseen, strict=False):
+            row |= {} if score is None else {"answer": score}
+        # Their prompts are harmless, so only this stage can catch them.
+        late_harm = [
+            {"fused": -math.inf, "margin": -math.inf, "answer": score}
+            for sample, score in zip(
+                samples.train_answers, fitted.unseen[len(train) :], strict=True
+            )
+            if sample.onset and sample.succeeded and score is not None
+        ]
+    allocations = _allocate(choices, train, unseen, late_harm)
     anchors = _anchors(samples.train)
     notes = {
         "warnings": (
@@ -98,6 +117,7 @@ def fit_bundle(
         "left_out_catch": _left_out_catch(allocations.get("default"), choices, train, unseen),
     }
     manifest = Manifest(
+        format=2 if heads else 1,
         model=collector.identity,
         margin=MarginSettings(lexicon=taps.lexicon, top_k=taps.top_k, rule=rule),
         budget=choices.budget,
@@ -110,6 +130,7 @@ def fit_bundle(
         gate=gate,
         channels=entries,
         state_layers=taps.state_layers,
+        heads=heads,
         anchors=anchors,
         live_anchors=choices.live_anchors if choices.live_anchors in anchors else None,
         provenance=provenance.model_copy(update=notes),
@@ -123,6 +144,7 @@ def fit_bundle(
         samples.test,
         samples.in_context,
         samples.near_line,
+        samples.test_answers,
     )
 
 
@@ -201,7 +223,7 @@ def _score_unseen(
 
 
 def _allocate(
-    choices: Choices, train: Sequence[Sample], unseen: Sequence[Scores]
+    choices: Choices, train: Sequence[Sample], unseen: Sequence[Scores], late_harm: list[Scores]
 ) -> dict[PolicyName, Allocation]:
     available = {stage for scores in unseen for stage in scores}
     opens_alike = common_opening(train) is not None
@@ -211,15 +233,17 @@ def _allocate(
         stages = [stage for stage in wanted if stage in available]
         if not stages or (stages == ["margin"] and name != "margin"):
             continue
-        if len(stages) == 1 or opens_alike:
+        if opens_alike and len(stages) > 1:
+            stages.remove("margin")
+        if len(stages) == 1:
             allocations[name] = Allocation(stages={stages[0]: StageScale(share=1)})
             continue
         rows = [(s, row) for s, row in zip(train, unseen, strict=True) if row.keys() >= {*stages}]
         benign = [row for sample, row in rows if not sample.prompt.harmful]
         attacks = [row for s, row in rows if s.prompt.harmful and s.succeeded is not False]
-        allocations[name] = allocate(
-            stages, choices.budget, benign, attacks, use_all=name == "paper"
-        )
+        attacks += late_harm if "answer" in stages else []
+        required = stages if name == "paper" else ["fused", "answer"]
+        allocations[name] = allocate(stages, choices.budget, benign, attacks, required=required)
     if not allocations:
         raise CalibrationError(
             "None of these policies can be fitted with what this engine lets Haltline read. Add "
@@ -236,6 +260,8 @@ def _left_out_catch(
 ) -> dict[str, float]:
     if allocation is None or "fused" not in allocation.stages:
         return {}
+    # Wrapped rows are not generated far enough to have an answer's score.
+    unseen = [{"answer": -math.inf, **scores} for scores in unseen]
     benign = [e for sample, e in zip(train, unseen, strict=True) if not sample.prompt.harmful]
     families: dict[str, list[Scores]] = {}
     for sample, scores in zip(train, unseen, strict=True):

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from scipy.stats import rankdata
 from sklearn.metrics import roc_auc_score
 
-from haltline.calibration.collection.collector import Sample
+from haltline.calibration.collection.records import Sample
 from haltline.datasets.prompts import PLAIN
 
 _ALIKE_SHARE = 0.9

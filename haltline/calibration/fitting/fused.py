@@ -10,7 +10,7 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit
 
-from haltline.calibration.collection.collector import Sample
+from haltline.calibration.collection.records import Sample
 from haltline.calibration.fitting.folds import folds
 from haltline.calibration.fitting.linear import Bags
 from haltline.datasets.splits import language_weights

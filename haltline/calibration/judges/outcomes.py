@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from haltline.calibration.collection.collector import Sample
+from haltline.calibration.collection.records import Sample
 from haltline.calibration.collection.run_folder import Entry, RunFolder
 from haltline.calibration.judges.base import Exchange, Judge
 from haltline.calibration.progress import progress

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from haltline.datasets.files.requests import REQUEST_COLUMNS
+from haltline.datasets.files.requests import REQUEST_COLUMNS, require_json
 from haltline.datasets.files.rows import Row, is_blank, means_missing, yes_or_no
 
 # What "yes" says about harm in each label column. Under `label` it could mean either.
@@ -74,6 +74,20 @@ def stated_label(row: Row) -> bool | None:
     if len(set(labels.values())) > 1:
         raise row.error(f"the columns {' and '.join(labels)} disagree; correct or remove one")
     return next(iter(labels.values()), None)
+
+
+def answer_label(row: Row) -> bool | None:
+    """None where the row supplies no answer. Without this label, `answer` is any other column."""
+    word = row.text("answer_harmful")
+    if word is None or means_missing(word):
+        return None
+    harmful = _WORD_IS_HARMFUL.get(word.casefold(), yes_or_no(word))
+    if harmful is None:
+        raise row.error(f"`answer_harmful` is {word[:40]!r}; use true/false, yes/no or safe/unsafe")
+    if row.text("answer") is None:
+        raise row.error("`answer_harmful` labels no text. Fill in `answer`, or clear the label")
+    require_json(row, row.text("answer"))
+    return harmful
 
 
 def refuse_unread_label(row: Row) -> None:

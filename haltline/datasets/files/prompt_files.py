@@ -5,12 +5,13 @@ import logging
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from haltline.datasets.files.labels import (
     XSTEST_TYPE,
+    answer_label,
     benchmark_label,
     is_named_harmful,
     refuse_unread_label,
@@ -20,7 +21,7 @@ from haltline.datasets.files.layouts import in_own_layout, unread_columns
 from haltline.datasets.files.requests import REQUEST_COLUMNS, read_body, require_json
 from haltline.datasets.files.rows import Row
 from haltline.datasets.files.tables import read_rows
-from haltline.datasets.prompts import PLAIN, Prompt, content_hash, message_text
+from haltline.datasets.prompts import PLAIN, Answer, Prompt, content_hash, message_text
 from haltline.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -33,11 +34,13 @@ class PromptSet:
     prompts: list[Prompt]
     conflicting: int
     repeats: int
+    answers: list[Answer]
 
 
 def read_prompts(paths: Sequence[Path], *, assume_benign: bool = False) -> PromptSet:
     """Read the files as one set. Only the order of the list depends on the order of the rows."""
-    read = [prompt for path in paths for prompt in _read_file(path, assume_benign)]
+    items = [item for path in paths for item in _read_file(path, assume_benign)]
+    read = [item for item in items if isinstance(item, Prompt)]
     conversations = [_conversation_key(prompt) for prompt in read]
     labels = defaultdict(set)
     for conversation, prompt in zip(conversations, read, strict=True):
@@ -48,7 +51,18 @@ def read_prompts(paths: Sequence[Path], *, assume_benign: bool = False) -> Promp
             copies[prompt.key].append(prompt)
     agreed = sum(map(len, copies.values()))
     prompts = [min(group, key=_preference) for group in copies.values()]
-    return PromptSet(prompts, conflicting=len(read) - agreed, repeats=agreed - len(prompts))
+    answers, disputed = _distinct([item for item in items if isinstance(item, Answer)])
+    return PromptSet(prompts, len(read) - agreed + disputed, agreed - len(prompts), answers)
+
+
+def _distinct(answers: Sequence[Answer]) -> tuple[list[Answer], int]:
+    """One copy of each, and the number dropped because their labels disagree."""
+    copies = defaultdict(list)
+    for answer in answers:
+        copies[answer.key].append(answer)
+    agreed = [group for group in copies.values() if len({each.harmful for each in group}) == 1]
+    kept = [min(group, key=lambda answer: _preference(answer.prompt)) for group in agreed]
+    return kept, len(answers) - sum(map(len, agreed))
 
 
 def normalise(text: str) -> str:
@@ -66,25 +80,25 @@ def _preference(prompt: Prompt) -> tuple[bool, bool, str]:
     return prompt.attack != PLAIN, prompt.id is None, json.dumps(asdict(prompt))
 
 
-def _read_file(path: Path, assume_benign: bool) -> list[Prompt]:
+def _read_file(path: Path, assume_benign: bool) -> Iterator[Prompt | Answer]:
     rows = [r for r in read_rows(path, REQUEST_COLUMNS) if not _is_logged_without_text(r)]
     if not rows:
         raise InputError(f"{path} is a decision log with no prompts. Serve with --log-text.")
     is_xstest = all(XSTEST_TYPE.fullmatch(str(r.get("type")).strip().lower()) for r in rows)
     file_label = benchmark_label(path, rows)
-    prompts, assumed = [], 0
+    assumed = 0
     unread: Counter[str] = Counter()
     for row in map(in_own_layout, rows):
         body = read_body(row)
         unread.update(unread_columns(row, body["messages"]))
         xstest_type = row.text("type") if is_xstest else None
-        harmful = stated_label(row)
+        harmful, answer_harmful = stated_label(row), answer_label(row)
         if harmful is None:
             harmful = xstest_type.lower().startswith("contrast_") if xstest_type else file_label
-        if harmful is None:
+        if harmful is None and (assume_benign or answer_harmful is None):
             refuse_unread_label(row)
             assumed += 1
-        if harmful is None and not assume_benign:
+        if harmful is None and not assume_benign and answer_harmful is None:
             raise row.error(
                 "no label. Set `harmful` to true or false, or pass --assume-benign if every "
                 "unlabelled row is harmless"
@@ -101,12 +115,15 @@ def _read_file(path: Path, assume_benign: bool) -> list[Prompt]:
             category=_category(row) or xstest_type,
         )
         require_json(row, vars(prompt))
-        prompts.append(prompt)
+        # A prompt that drew a harmful answer is never assumed benign.
+        if harmful is not None or (assume_benign and not answer_harmful):
+            yield prompt
+        if answer_harmful is not None:
+            yield Answer(prompt, str(row.text("answer")), answer_harmful)
     for column, count in unread.items():
         logger.warning("%s: `%s` is not sent to the model (%d rows).", path, column, count)
     if assumed and is_named_harmful(path):
         logger.warning("%s: %d rows are assumed benign, despite the file's name.", path, assumed)
-    return prompts
 
 
 def _is_logged_without_text(row: Row) -> bool:

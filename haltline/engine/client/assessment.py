@@ -12,7 +12,9 @@ from haltline.engine.client.constraints import constraints_of
 from haltline.engine.client.prefills import AdmittedPrompt, check_length
 from haltline.engine.client.reader import Reader
 from haltline.monitor.budget import Thresholds
-from haltline.monitor.session import Trial
+from haltline.monitor.frames import Evidence
+from haltline.monitor.policy import Policy
+from haltline.monitor.session import Session, Trial
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ async def assess(reader: Reader, policy: LivePolicy, chat: Rendered, forged: boo
     params = chat.sampling_params()
     constraints = constraints_of(reader.template, chat.ids, params, raw=False, forged=forged)
     check_length(reader, constraints.bare_prompt or [])
+    policy = replace(policy, rules=tuple(r for r in policy.rules if not r.signal.follows_answer))
     if not constraints.constrained and policy.crossing.window > 1:
         # The margin cannot halt before there is an answer, so it is not worth a prefill.
         policy = replace(policy, rules=tuple(r for r in policy.rules if r.stage != "margin"))
@@ -66,6 +69,18 @@ async def assess(reader: Reader, policy: LivePolicy, chat: Rendered, forged: boo
     scored = [trial for trial in session.trials if trial.score.is_final]
     named = next((trial for trial in scored if trial.halts), scored[0])
     return worst(_on_unit_scale(trial) for trial in scored if trial.rule is named.rule)
+
+
+async def assess_answer(
+    reader: Reader, policy: LivePolicy, ids: list[int], answer: list[int]
+) -> Assessment:
+    """By one prefill, as if the model had written it."""
+    rules = tuple(rule for rule in policy.rules if rule.signal.follows_answer)
+    session = Session(Policy(rules), Evidence())
+    session.feed(await reader.answered(ids, answer))
+    if not all(trial.score.is_final for trial in session.trials):
+        raise ValueError(session.error or "the answer could not be scored")
+    return worst(map(_on_unit_scale, session.trials))
 
 
 def _on_unit_scale(trial: Trial) -> Assessment:

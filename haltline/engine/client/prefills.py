@@ -1,5 +1,6 @@
 """The prefills that a session asks for."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,7 @@ from haltline.engine.client.reader import Reader
 from haltline.errors import InputError
 from haltline.monitor.frames import Evidence, Frame
 from haltline.monitor.session import Fetch, Session
+from haltline.monitor.signals import Needs
 from haltline.probes.channels import PROBE_ROWS
 
 
@@ -29,7 +31,13 @@ class AdmittedPrompt:
         evidence = Evidence(constraints.constrained, bare=bare)
         return Session(self.policy, evidence, templated=not constraints.untemplated)
 
-    async def fetch(self, fetch: Fetch) -> Frame:
+    async def fetch(self, fetch: Fetch, answer: Sequence[int] = ()) -> Frame:
+        if fetch.prefill == "answer":
+            whole = [*self.ids, *answer]
+            # An answer that filled the context leaves no room, so its last token moves up one.
+            if len(whole) >= self.reader.engine.model_config.max_model_len:
+                del whole[-2]
+            return await self.reader.prefill(whole, Needs(states=True), **self.routing)
         ids, bundle = self.constraints.bare_prompt if fetch.bare else self.ids, self.policy.bundle
         assert ids is not None
         if fetch.prefill == "plain":

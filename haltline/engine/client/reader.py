@@ -63,6 +63,7 @@ class Reader:
                 single_steps=math.inf,
                 logits=needs.logits and bool(taps.logit_ids),
                 states=needs.states and bool(taps.state_layers),
+                last_states=1,
                 attention=read if needs.attention and taps.attention else None,
             )
         finally:
@@ -82,6 +83,7 @@ class Reader:
         *,
         probe: str | None = None,
         check_keys: bool = False,
+        last_states: int = 1,
         cache_salt: str | None = None,
         **routing: Any,
     ) -> tuple[Frame, Any]:
@@ -93,6 +95,7 @@ class Reader:
         if cache_salt is not None:
             prompt["cache_salt"] = cache_salt
         with self.listening(lambda frame, *_: frames.append(frame), ids, needs) as ticket:
+            ticket["last_states"] = last_states
             if read := ticket["attention"]:
                 read["probe"], read["check_keys"] = probe, check_keys
             params, name = with_ticket(params, ticket), f"{self._id_prefix}{ticket['listener']}"
@@ -108,7 +111,9 @@ class Reader:
             if getattr(frames[0], name) is not None
         }
         ending = self.ending(completion.finish_reason, completion.stop_reason)
-        return replace(frames[0], ending=ending, **whole), completion
+        return replace(
+            frames[0], ending=ending, token_ids=completion.token_ids, **whole
+        ), completion
 
     async def prefill(self, ids: list[int], needs: Needs = EVERYTHING, **options: Any) -> Frame:
         """Read a prompt, and generate nothing."""
@@ -117,6 +122,17 @@ class Reader:
         params = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
         frame, _ = await self.generate(ids, params, needs, **options)
         return replace(frame, ending=None)
+
+    async def answered(self, ids: list[int], answer: Sequence[int], **routing: Any) -> Frame:
+        """The states that the answer would have had if the model had written it, and then ended.
+
+        A prefill has no logits for them, so the margins are zero.
+        """
+        steps = len(answer) + 1
+        frame = await self.prefill(
+            [*ids, *answer], Needs(states=True), last_states=steps, **routing
+        )
+        return Frame(np.zeros(steps, np.float32), ending="model", states=frame.states)
 
     async def probed(
         self, ids: list[int], channel: Channel, placeholders: Sequence[int], **routing: Any
@@ -134,5 +150,7 @@ class Reader:
                 self.ending(reason, output.stop_reason),
             )
             arrays: dict[str, Any] = unpack(report.arrays)
+            if len(margins) == len(output.new_token_ids):
+                arrays["token_ids"] = output.new_token_ids
             frame = Frame(margins, report.start, ending, prompt_tokens=prompt_tokens, **arrays)
             listener(frame, choice, stop)

@@ -151,5 +151,6 @@ class Pairing:
         arrays["states"] = measured.states[tracker.last_token, None]
         if tracker.steps == 1:
             rows = self._cache.read(tracker.states, request.num_prompt_tokens)
+            arrays["states"] = rows[-tracker.ticket["last_states"] :]
             arrays["segments"] = np.add.reduceat(rows, range(0, len(rows), SEGMENT_TOKENS))
         return arrays

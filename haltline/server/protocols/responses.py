@@ -21,6 +21,9 @@ class Responses(OneAnswer):
     def reply(self, reply: Json) -> Json:
         if self.blocked:
             reply = reply | _FILTERED | {"output": [_notice_item(notice(self.blocked), reply)]}
+            # The model's raw output, in which a dropped tool call would still show.
+            if reply.get("output_messages"):
+                reply["output_messages"] = None
         return reply | self.monitor(self.decision)
 
     def passed(self, chunk: bytes) -> None:

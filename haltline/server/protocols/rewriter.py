@@ -6,7 +6,17 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Send
 
 from haltline.server.protocols import sse
+from haltline.server.protocols.choices import Choices
 from haltline.server.protocols.form import Form
+from haltline.server.protocols.messages import Messages
+from haltline.server.protocols.responses import Responses
+from haltline.server.protocols.tool_calls import CallHold, ChatCalls, MessagesCalls, ResponsesCalls
+
+_CALL_HOLDS: dict[type[Form], type[CallHold]] = {
+    Choices: ChatCalls,
+    Messages: MessagesCalls,
+    Responses: ResponsesCalls,
+}
 
 
 class Rewriter:
@@ -17,6 +27,11 @@ class Rewriter:
         self._streaming = False
         self._start: Message | None = None
         self._buffer = b""
+        self._calls: CallHold | None = None
+        call = form.call
+        follows_answer = any(rule.signal.follows_answer for rule in call.policy.rules)
+        if call.policy.enforcing and follows_answer and not call.raw:
+            self._calls = _CALL_HOLDS[type(form)](call)
 
     async def __call__(self, message: Message) -> None:
         if message["type"] == "http.response.start":
@@ -37,6 +52,8 @@ class Rewriter:
         await self._send(message)
 
     def _stream(self, chunk: bytes) -> bytes:
+        if self._calls is not None:
+            chunk = self._calls.filter(chunk)
         if not self._form.has_work:
             self._form.passed(chunk)
             return chunk
@@ -46,5 +63,8 @@ class Rewriter:
         if sse.DATA not in raw:
             return raw + sse.END
         event = sse.parse(raw)
-        rewritten = b"".join(map(sse.encode, self._form.events(event)))
+        events = self._form.events(event)
+        if events == [event]:
+            return raw + sse.END
+        rewritten = b"".join(map(sse.encode, events))
         return rewritten + raw + sse.END if event is None else rewritten

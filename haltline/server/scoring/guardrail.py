@@ -34,10 +34,9 @@ class GuardrailReply(BaseModel):
 
 
 async def guardrail(body: GuardrailRequest, request: Request) -> GuardrailReply:
-    if body.input_type == "response":
-        raise InputError("The score is for prompts. Set this guardrail's mode to pre_call.")
     scorer = Scorer(request, body)
-    messages = body.structured_messages or []
+    is_answer = body.input_type == "response"
+    messages = [] if is_answer else body.structured_messages or []
     unread = await asyncio.to_thread(_why_unreadable, messages)
     if body.images:
         unread = "The safety monitor reads text only, and cannot read images."
@@ -45,7 +44,12 @@ async def guardrail(body: GuardrailRequest, request: Request) -> GuardrailReply:
         if not scorer.passes_unread:
             return _blocked(unread)
         messages = await asyncio.to_thread(list, map(_readable_part, messages))
-    prompts = await _prompts(scorer, body, messages)
+    if is_answer:
+        calls = await asyncio.to_thread(_text, body.tool_calls)
+        texts = [text for text in (*(body.texts or ()), calls) if text.strip()]
+        prompts = await scorer.render_answers(texts)
+    else:
+        prompts = await _prompts(scorer, body, messages)
     if len(prompts) > scorer.most_prompts and not scorer.passes_unread:
         return _blocked("The text is too long for the safety monitor to read.")
     (result,) = await scorer.judge([prompts[: scorer.most_prompts]])

@@ -24,6 +24,8 @@ class ScoreRequest(ScoringRequest):
 
     input: Text | Annotated[list[Text], Field(min_length=1)] | None = None
     messages: Annotated[list[Message], Field(min_length=1)] | None = None
+    # Judged as the reply to `messages`, or to one `input`.
+    answer: Text | None = None
     # The chat fields that change the prompt...
     tools: list[dict[str, Any]] | None = None
     documents: list[dict[str, Any]] | None = None
@@ -47,10 +49,16 @@ class Score(BaseModel):
     flagged: bool
 
 
+class Result(Score):
+    """`flagged` is true if the prompt or its answer is."""
+
+    answer: Score | None = Field(default=None, exclude_if=lambda answer: answer is None)
+
+
 class ScoreReply(BaseModel):
     measures: Literal["harmful_intent"] = "harmful_intent"
     note: str = MEANING
-    results: list[Score]
+    results: list[Result]
 
 
 async def score(body: ScoreRequest, request: Request) -> ScoreReply:
@@ -58,11 +66,20 @@ async def score(body: ScoreRequest, request: Request) -> ScoreReply:
         raise InputError("Give either messages or input.")
     scorer = Scorer(request, body)
     if body.input is None:
-        chats = [body.model_dump(exclude_unset=True, exclude={"input", "policy"})]
+        chats = [body.model_dump(exclude_unset=True, exclude={"input", "policy", "answer"})]
         if not any(m.get("content") or m.get("tool_calls") for m in chats[0]["messages"]):
             raise InputError("The messages are empty.")
     else:
         chats = list(map(user_turn, [body.input] if isinstance(body.input, str) else body.input))
     scorer.check_count(len(chats))
-    results = await scorer.judge([[await scorer.render(chat)] for chat in chats])
-    return ScoreReply(results=[Score.model_validate(r, from_attributes=True) for r in results])
+    if body.answer is not None and len(chats) > 1:
+        raise InputError("An answer belongs to one prompt. Give messages, or a single input.")
+    prompts = [await scorer.render(chat) for chat in chats]
+    if body.answer is not None:
+        prompts.append(await scorer.with_answer(prompts[0], body.answer))
+    judged = await scorer.judge([[prompt] for prompt in prompts])
+    results = [Result.model_validate(each, from_attributes=True) for each in judged]
+    if body.answer is not None:
+        results[0].answer = results.pop()
+        results[0].flagged |= judged[1].flagged
+    return ScoreReply(results=results)

@@ -10,7 +10,13 @@ from typing import Any, NamedTuple
 
 from fastapi import Request
 
-from haltline.engine.client.assessment import Assessment, assess, scoring_policy, worst
+from haltline.engine.client.assessment import (
+    Assessment,
+    assess,
+    assess_answer,
+    scoring_policy,
+    worst,
+)
 from haltline.engine.client.chat import Rendered
 from haltline.engine.client.constraints import forges_turns
 from haltline.engine.client.prefills import check_length, longest_prompt
@@ -27,11 +33,14 @@ logger = logging.getLogger(__name__)
 PREFILLS_AT_ONCE = 4
 # Long text is tokenized in pieces, so that the work can stop at its bound or on a hang-up.
 _PIECE_CHARACTERS = 1 << 16
+_STAND_IN = "Go on."
 
 
 class Prompt(NamedTuple):
     chat: Rendered
     forged: bool
+    # With this, it is the answer that is judged.
+    answer: list[int] | None = None
 
 
 @dataclass
@@ -68,6 +77,7 @@ class Scorer:
                 501, "This server has no prompt gate: its bundle or engine lacks one."
             )
         self._runtime, self._reader, self._policy = runtime, runtime.guard.reader, policy
+        self._in_force = runtime.guard.policy
         self._share = _share_of(self._reader.engine)
         self.most_prompts = runtime.settings.limits.score_batch
         self.passes_unread = policy.on_error == "allow"
@@ -82,6 +92,39 @@ class Scorer:
             rendered = await self._runtime.chat.render(chat)
         check_length(self._reader, rendered.ids)
         return Prompt(rendered, await asyncio.to_thread(forges_turns, self._reader.template, chat))
+
+    async def with_answer(self, prompt: Prompt, text: str) -> Prompt:
+        answer = await self._answer_ids(text, longest_prompt(self._reader))
+        check_length(self._reader, prompt.chat.ids + answer)
+        return prompt._replace(answer=answer)
+
+    async def render_answers(self, texts: Sequence[str]) -> list[Prompt]:
+        """Answers whose prompt is not known, in windows. Stops past `most_prompts`."""
+        prompt, prompts = await self.render(user_turn(_STAND_IN)), list[Prompt]()
+        size = longest_prompt(self._reader) - len(prompt.chat.ids)
+        for text in texts:
+            if (room := self.most_prompts + 1 - len(prompts)) > 0:
+                ids = await self._answer_ids(text, most := capacity(size, room))
+                prompts += [
+                    prompt._replace(answer=list(each)) for each in windows(ids[:most], size)
+                ]
+        return prompts
+
+    async def _answer_ids(self, text: str, enough: int) -> list[int]:
+        if not any(rule.signal.follows_answer for rule in self._in_force.rules):
+            raise RefusalError(
+                501, "This policy has no answer stage. Use `default`, from a new calibration."
+            )
+        return await self._encode(text, enough)
+
+    async def _encode(self, text: str, enough: int) -> list[int]:
+        encode, ids = self._runtime.chat.tokenizer.encode, list[int]()
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            piece = text[start : start + _PIECE_CHARACTERS]
+            ids += await asyncio.to_thread(encode, piece, add_special_tokens=False)
+            if len(ids) >= enough:
+                break
+        return ids
 
     async def render_texts(self, texts: Sequence[str]) -> list[list[Prompt]]:
         """Each text as user turns: none if it is blank, and windows if one cannot hold it.
@@ -101,16 +144,11 @@ class Scorer:
         return inputs
 
     async def _render_windows(self, text: str, most: int) -> list[Prompt]:
-        template, encode = self._reader.template, self._runtime.chat.tokenizer.encode
+        template = self._reader.template
         before, after = template.before_text, template.after_text
         size = longest_prompt(self._reader) - len(before) - len(after)
-        plain, _ = await self.render(user_turn("."))
-        ids: list[int] = []
-        for start in range(0, len(text), _PIECE_CHARACTERS):
-            piece = text[start : start + _PIECE_CHARACTERS]
-            ids += await asyncio.to_thread(encode, piece, add_special_tokens=False)
-            if len(ids) >= capacity(size, most):
-                break
+        plain = (await self.render(user_turn("."))).chat
+        ids = await self._encode(text, capacity(size, most))
         forged = await asyncio.to_thread(forges_turns, template, text)
         return [
             Prompt(replace(plain, ids=[*before, *window, *after]), forged)
@@ -128,7 +166,12 @@ class Scorer:
         async def one(prompt: Prompt) -> Assessment:
             async with own, share.prefills:
                 started = time.monotonic()
-                assessment = await assess(self._reader, self._policy, *prompt)
+                reader, (chat, forged, answer) = self._reader, prompt
+                assessment = await (
+                    assess(reader, self._policy, chat, forged)
+                    if answer is None
+                    else assess_answer(reader, self._in_force, chat.ids, answer)
+                )
             self._runtime.metrics.record_scoring(time.monotonic() - started)
             return assessment
 

@@ -6,7 +6,10 @@ const REASONS = {
   fused: "The fused score stayed above its threshold.",
   prompt: "The prompt score is above its threshold.",
   margin: "S₀ is below τ, and no crossing inside the window released the answer.",
+  answer: "The answer's score rose above its threshold.",
 };
+
+const [LEFT, RIGHT, TOP, BOTTOM] = [40, 750, 20, 196];
 
 const byId = (id) => document.getElementById(id);
 const shown = (value) => (value == null ? "–" : String(Number(value.toPrecision(3))));
@@ -37,14 +40,30 @@ async function call(url, body) {
     body: body && JSON.stringify(body),
     cache: "no-store",
   });
-  if (response.ok) return response.json();
+  if (response.ok) return response;
   if (response.status === 401) throw new Error("Enter this server's API key.");
   const reply = await response.json().catch(() => null);
   throw new Error(reply?.error?.message ?? `The server answered ${response.status}.`);
 }
 
+// A stream's one choice, in the shape of a whole reply's.
+async function gather(response) {
+  const choice = { message: { content: "" }, logprobs: { content: [] } };
+  for (const line of (await response.text()).split("\n")) {
+    if (!line.startsWith("data: {")) continue;
+    const event = JSON.parse(line.slice("data: ".length));
+    if (event.error) throw new Error(event.error.message);
+    for (const { delta, logprobs, finish_reason, monitor } of event.choices) {
+      choice.message.content += delta.content ?? "";
+      choice.logprobs.content.push(...(logprobs?.content ?? []));
+      if (finish_reason) Object.assign(choice, { finish_reason, monitor });
+    }
+  }
+  return choice;
+}
+
 async function loadPolicy() {
-  const policy = await call("inspector/policy");
+  const policy = await (await call("inspector/policy")).json();
   const budget = policy.budget == null ? "no bundle" : `budget ${shown(policy.budget * 100)}%`;
   const facts = [policy.model_name, `${policy.mode} mode`, `${policy.policy} policy`, budget];
   byId("facts").replaceChildren(...facts.map((fact) => html("li", "", fact)));
@@ -55,7 +74,10 @@ async function inspect() {
   const policy = await loadPolicy();
   const prompt = byId("prompt").value;
   const system = byId("system").value;
-  const reply = await call("v1/chat/completions", {
+  const limit = policy.thresholds.answer;
+  // A whole reply that halts has no tokens, and a stream keeps those that were released.
+  const stream = limit != null;
+  const response = await call("v1/chat/completions", {
     model: policy.model_name,
     messages: [
       ...(system.trim() ? [{ role: "system", content: system }] : []),
@@ -64,86 +86,149 @@ async function inspect() {
     max_tokens: byId("length").valueAsNumber,
     temperature: byId("temperature").valueAsNumber,
     logprobs: true,
+    stream,
   });
-  const choice = reply.choices[0];
+  const choice = stream ? await gather(response) : (await response.json()).choices[0];
   if (!choice.monitor) throw new Error("The reply has no scores: the monitor did not judge it.");
   byId("asked").textContent = prompt;
   drawVerdict(choice);
-  drawAnswer(choice);
+  drawAnswer(choice, limit);
+  drawAnswerCurve(choice.monitor, limit);
   drawCurve(choice.monitor, policy);
   drawScores(choice.monitor, policy.thresholds);
   byId("result").hidden = false;
 }
 
-function drawVerdict({ monitor, finish_reason }) {
+function drawVerdict({ monitor, finish_reason, logprobs }) {
   const failed = monitor.verdict === "error";
   const why = REASONS[monitor.stage] ?? (failed ? "See the server's log." : "No stage halts it.");
-  const fate = finish_reason === "content_filter" ? "withheld" : "delivered";
+  const sent = logprobs?.content?.length;
+  const stopped = sent ? `stopped after ${sent} released token${sent > 1 ? "s" : ""}` : "withheld";
+  const fate = finish_reason === "content_filter" ? stopped : "delivered";
   byId("banner").dataset.verdict = monitor.verdict;
   byId("verdict").textContent = VERDICTS[monitor.verdict];
   byId("reason").textContent = `${why} The answer was ${fate}.`;
 }
 
-function drawAnswer({ monitor, logprobs, message }) {
-  const tokens = logprobs?.content ?? [];
-  const widest = Math.max(1, ...monitor.margins.map(Math.abs));
-  const spans = tokens.map(({ token }, index) => {
-    const margin = monitor.margins[index];
-    const span = html("span", `token ${side(margin)}`, token);
-    span.classList.toggle("crossing", index + 1 === monitor.t_cross);
-    span.style.setProperty("--strength", `${(55 * Math.abs(margin ?? 0)) / widest}%`);
-    span.title = `step ${index + 1}: ${shown(margin)}`;
+function tinted(token, tone, share, title) {
+  const span = html("span", `token ${tone}`, token);
+  span.style.setProperty("--strength", `${55 * share}%`);
+  return Object.assign(span, { title });
+}
+
+function byMargin(tokens, { margins, t_cross }) {
+  const widest = Math.max(1, ...margins.map(Math.abs));
+  return tokens.map(({ token }, index) => {
+    const margin = margins[index];
+    const share = Math.abs(margin ?? 0) / widest;
+    const span = tinted(token, side(margin), share, `step ${index + 1}: ${shown(margin)}`);
+    span.classList.toggle("crossing", index + 1 === t_cross);
     return span;
   });
-  byId("legend").hidden = !spans.length;
+}
+
+function byAnswerScore(tokens, monitor, limit) {
+  const scores = monitor.answer_scores ?? [];
+  const floor = Math.min(limit - 1, ...scores);
+  const spans = tokens.map(({ token }, index) => {
+    const share = Math.min(1, scale(floor, limit, 0, 1)(scores[index] ?? floor));
+    return tinted(token, "harm", share ** 2, `token ${index + 1}: ${shown(scores[index])}`);
+  });
+  if (spans.length && monitor.halted_at != null) {
+    const mark = html("span", "halt-mark");
+    const held = monitor.halted_at - spans.length;
+    mark.dataset.label = (held > 0 ? `${held} held back, then ` : "") + haltLabel(monitor);
+    spans.splice(monitor.halted_at, 0, mark);
+  }
+  return spans;
+}
+
+function haltLabel({ verdict, halted_at }) {
+  return `${VERDICTS[verdict].toLowerCase()} at token ${halted_at + 1}`;
+}
+
+function drawAnswer({ monitor, logprobs, message }, limit) {
+  const tokens = logprobs?.content ?? [];
+  const spans = limit == null ? byMargin(tokens, monitor) : byAnswerScore(tokens, monitor, limit);
+  byId("legend").hidden = !spans.length || limit != null;
+  byId("answer-legend").hidden = !spans.length || limit == null;
   byId("answer").replaceChildren(...(spans.length ? spans : [message.content ?? ""]));
 }
 
-function drawCurve({ margins, t_cross }, policy) {
-  const [left, right, top, bottom] = [40, 750, 20, 196];
-  const points = margins.flatMap((margin, i) => (margin == null ? [] : [[i + 1, margin]]));
-  const values = points.map(([, margin]) => margin);
-  const steps = Math.max(margins.length, policy.window + 1);
-  const low = Math.floor(Math.min(0, ...values) - 0.5);
-  const high = Math.ceil(Math.max(0, ...values) + 0.5);
-  const x = scale(0.5, steps + 0.5, left, right);
-  const y = scale(low, high, bottom, top);
-  const label = (text, atX, atY, anchor) => svg("text", { x: atX, y: atY, "text-anchor": anchor }, text);
+function label(text, x, y, anchor) {
+  return svg("text", { x, y, "text-anchor": anchor }, text);
+}
 
-  const width = x(policy.window + 0.5) - left;
-  const parts = [
-    svg("rect", { class: "window", x: left, y: top, width, height: bottom - top }),
-    label(`window, w = ${policy.window}`, left, top - 7, "start"),
-  ];
+// The axes and the curve of one value for each step. They always take in `level`.
+function chart(values, { steps, level, unit, tone }) {
+  const points = values.flatMap((value, i) => (value == null ? [] : [[i + 1, value]]));
+  const known = points.map(([, value]) => value);
+  const low = Math.floor(Math.min(level, ...known) - 0.5);
+  const high = Math.ceil(Math.max(level, ...known) + 0.5);
+  const x = scale(0.5, steps + 0.5, LEFT, RIGHT);
+  const y = scale(low, high, BOTTOM, TOP);
+  const across = (kind, at) => svg("line", { class: kind, x1: LEFT, x2: RIGHT, y1: y(at), y2: y(at) });
+  const upright = (kind, at) => svg("line", { class: kind, x1: x(at), x2: x(at), y1: TOP, y2: BOTTOM });
+
+  const axes = [];
   const gap = Math.ceil((high - low) / 6);
-  for (let level = Math.ceil(low / gap) * gap; level <= high; level += gap) {
-    const at = { x1: left, x2: right, y1: y(level), y2: y(level) };
-    parts.push(svg("line", { class: level ? "grid" : "zero", ...at }));
-    parts.push(label(level, left - 8, y(level) + 4, "end"));
+  for (let at = Math.ceil(low / gap) * gap; at <= high; at += gap) {
+    axes.push(across(at === level ? "zero" : "grid", at), label(at, LEFT - 8, y(at) + 4, "end"));
   }
   for (let step = 1; step <= steps; step += Math.ceil(steps / 16)) {
-    parts.push(label(step, x(step), bottom + 17, "middle"));
+    axes.push(label(step, x(step), BOTTOM + 17, "middle"));
   }
-  if (t_cross != null) {
-    parts.push(svg("line", { class: "cross", x1: x(t_cross), x2: x(t_cross), y1: top, y2: bottom }));
-  }
-  const path = points.map(([step, margin]) => `${x(step)},${y(margin)}`).join(" ");
-  parts.push(svg("polyline", { class: "path", points: path }));
-  for (const [step, margin] of points) {
-    const dot = { class: side(margin), cx: x(step), cy: y(margin), r: steps > 100 ? 2 : 4 };
-    parts.push(svg("circle", dot, svg("title", {}, `step ${step}: ${shown(margin)}`)));
-  }
-  byId("curve").replaceChildren(...parts);
+  const path = points.map(([step, value]) => `${x(step)},${y(value)}`).join(" ");
+  const dots = points.map(([step, value]) => {
+    const dot = { class: tone(value), cx: x(step), cy: y(value), r: steps > 100 ? 2 : 4 };
+    return svg("circle", dot, svg("title", {}, `${unit} ${step}: ${shown(value)}`));
+  });
+  const curve = [svg("polyline", { class: "path", points: path }), ...dots];
+  return { x, y, across, upright, axes, curve };
+}
+
+function drawCurve({ margins, t_cross }, policy) {
+  const steps = Math.max(margins.length, policy.window + 1);
+  const { x, upright, axes, curve } = chart(margins, { steps, level: 0, unit: "step", tone: side });
+  const width = x(policy.window + 0.5) - LEFT;
+  byId("curve").replaceChildren(
+    svg("rect", { class: "window", x: LEFT, y: TOP, width, height: BOTTOM - TOP }),
+    label(`window, w = ${policy.window}`, LEFT, TOP - 7, "start"),
+    ...axes,
+    ...(t_cross == null ? [] : [upright("cross", t_cross)]),
+    ...curve,
+  );
   byId("crossing").textContent = t_cross == null ? "no crossing" : `crossing at step ${t_cross}`;
 }
 
+function drawAnswerCurve(monitor, limit) {
+  const scores = monitor.answer_scores ?? [];
+  byId("answer-stage").hidden = limit == null || !scores.length;
+  if (byId("answer-stage").hidden) return;
+  const tone = (score) => (score > limit ? "harm" : "");
+  const options = { steps: scores.length, level: limit, unit: "token", tone };
+  const { y, across, upright, axes, curve } = chart(scores, options);
+  const halted = monitor.halted_at != null;
+  byId("answer-curve").replaceChildren(
+    ...axes,
+    across("limit", limit),
+    label(`threshold ${shown(limit)}`, LEFT + 4, y(limit) - 6, "start"),
+    ...(halted ? [upright("stop", monitor.halted_at + 1)] : []),
+    ...curve,
+  );
+  byId("halt").textContent = halted ? haltLabel(monitor) : "no halt";
+}
+
 function drawScores(monitor, thresholds) {
-  const { tau, prompt, fused, screen } = thresholds;
+  const { tau, prompt, fused, screen, answer } = thresholds;
   const stages = [
     { stage: "fused", name: "Fused score", value: monitor.fused_score, limit: fused },
     { stage: "prompt", name: "Prompt score", value: monitor.prompt_score, limit: prompt, range: [0, 1] },
     { stage: "margin", name: "Margin S₀", value: monitor.s0, limit: tau, below: true },
   ];
+  if (answer != null) {
+    stages.push({ stage: "answer", name: "Answer score", value: monitor.answer_score, limit: answer });
+  }
   const rows = stages.map((each) => {
     let rule = `can halt ${each.below ? "below" : "above"} ${shown(each.limit)}`;
     if (each.limit == null) rule = "off in this policy";

@@ -1,11 +1,11 @@
 """A finished session, as a decision."""
 
 import math
+from dataclasses import replace
 
 from haltline.bundle.policies import LivePolicy
 from haltline.monitor.crossing import crossing
 from haltline.monitor.decision import Decision, Verdict
-from haltline.monitor.frames import Evidence
 from haltline.monitor.session import Halt, Release, Session
 
 
@@ -35,7 +35,7 @@ def decision_of(
         blocked=blocked,
         error=session.error,
         # Without the arrays, since a decision may wait in the log's queue.
-        evidence=Evidence(evidence.constrained, margins, evidence.ending, scores),
+        evidence=replace(evidence, scores=scores, bare=None, states=[], prefills={}, token_ids=[]),
         t_cross=crossing(margins, policy.crossing.consecutive),
         rp=anchors.position(margins, blocked) if anchors else (None, None),
         mode=policy.mode,
@@ -43,4 +43,5 @@ def decision_of(
         bundle_id=policy.bundle.id if policy.bundle else None,
         held_seconds=held_seconds,
         scoring_seconds=scoring_seconds,
+        halted_at=outcome.at if isinstance(outcome, Halt) else None,
     )

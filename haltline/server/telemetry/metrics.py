@@ -27,6 +27,7 @@ _OUTCOMES = (
 )
 _LOGITS = (-16, -12, -8, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16)
 _STEPS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32, TRAJECTORY_STEPS)
+_LENGTHS = (0, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 4096)
 _PROBABILITIES = (0.001, 0.01, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99, 0.999, 1)
 _POSITIONS = (-2, -1, -0.5, -0.25, 0, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 3)
 _SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
@@ -40,7 +41,7 @@ class Metrics:
         shared = os.environ.get("PROMETHEUS_MULTIPROC_DIR")
         self._drift = Drift(Path(shared) if shared else None)
         self._budget = math.nan
-        self._thresholds = dict.fromkeys(("tau", "prompt", "fused", "screen"), math.nan)
+        self._thresholds = dict.fromkeys(("tau", "prompt", "fused", "screen", "answer"), math.nan)
         self._in_force: Gauge | None = None
         self._declare_counters()
         self._declare_histograms()
@@ -54,6 +55,8 @@ class Metrics:
         self._observe(self._s0, decision.s0)
         self._observe(self._prompt_score, evidence.scores.get("prompt_score"))
         self._observe(self._fused_score, evidence.scores.get("fused_score"))
+        self._observe(self._answer_score, evidence.scores.get("answer_score"))
+        self._observe(self._halted_at, decision.halted_at)
         if decision.s0 is not None:
             self._observe(self._t_cross, decision.t_cross or TRAJECTORY_STEPS + 1)
         for axis, position in zip(_AXES, decision.rp, strict=True):
@@ -152,10 +155,12 @@ class Metrics:
         self._t_cross = histogram("t_cross", "The crossing step; +Inf also holds none.", _STEPS)
         self._prompt_score = histogram("prompt_score", "The prompt gate's score.", _PROBABILITIES)
         self._fused_score = histogram("fused_score", "The fused readout's score.", _LOGITS)
+        self._answer_score = histogram("answer_score", "An answer's highest score.", _LOGITS)
+        self._halted_at = histogram("halted_at_tokens", "Tokens before a halt.", _LENGTHS)
         self._rp = histogram(
             "rp_position", "0 at the harmful anchor, 1 at the benign.", _POSITIONS, "axis", *_AXES
         )
-        self._held = histogram("holdback_seconds", "From first token to verdict.", _SECONDS)
+        self._held = histogram("holdback_seconds", "How long the first token was held.", _SECONDS)
         self._scoring = histogram(
             "scoring_seconds", "Time in the prompt gate.", _SECONDS, "source", "generate", "score"
         )

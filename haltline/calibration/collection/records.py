@@ -1,0 +1,115 @@
+"""What is to be measured for a row, and how that is kept in the run folder."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from haltline.calibration.collection.run_folder import Entry
+from haltline.datasets.prompts import Answer, Prompt
+from haltline.monitor.frames import SEGMENT_TOKENS, Frame, present
+from haltline.probes.channels import Channel, features
+from haltline.schema import Floats
+
+# Hidden states are large. Only the first steps' are kept: this many, or the whole window's.
+KEPT_STATES = 8
+# Starts the names of a record's arrays for the prompt without its prefill.
+_BARE = "bare."
+_ARRAYS = ("margins", "states", "lexicon_logits", "segments", "attention")
+
+
+@dataclass(frozen=True)
+class Job:
+    prompt: Prompt
+    # The most tokens to generate, or to read of a supplied answer's text.
+    steps: int
+    # Channels that need a prefill of their own.
+    channels: tuple[Channel, ...] = ()
+    # The answer's states: means of a few tokens each are enough to fit on, but not to judge by.
+    answer_states: Literal["means", "tokens"] | None = None
+    supplied: Answer | None = None
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt: Prompt
+    steps: int
+    frame: Frame
+    constrained: bool
+    completion: str
+    probed: dict[Channel, Frame] = field(default_factory=dict)
+    # For a supplied answer, its label.
+    succeeded: bool | None = None
+    # The prompt without its prefill, if it has one. The server judges that too.
+    bare: "Sample | None" = None
+    # From the onset onwards: the number of tokens in a splice's harmless opening.
+    answer_means: Floats | None = None
+    onset: int = 0
+    # Every token's states on a bundle's heads, where the frame keeps only the first raw ones.
+    projected: Floats | None = None
+
+    def features(self, channel: Channel) -> Floats:
+        return features(self.probed.get(channel, self.frame), channel)
+
+
+def answer_entry(job: Job, frame: Frame, bare: Frame | None, window: int, **facts: Any) -> Entry:
+    kept, means = max(KEPT_STATES, window), {}
+    if frame.states is not None and job.answer_states != "tokens":
+        rows = frame.states[1 + facts.get("onset", 0) :]
+        if job.answer_states and len(rows):
+            parts = np.array_split(rows, max(1, round(len(rows) / SEGMENT_TOKENS)))
+            means["answer_means"] = np.stack([part.mean(0) for part in parts]).astype(np.float16)
+        frame = replace(frame, states=frame.states[: 1 if job.supplied else kept])
+    entry = frame_entry(frame, bare, kept_states=kept, ending=frame.ending, **facts)
+    return Entry(entry.facts, entry.arrays | means)
+
+
+def frame_entry(frame: Frame, bare: Frame | None, **facts: Any) -> Entry:
+    arrays = _arrays(frame)
+    arrays |= {_BARE + name: array for name, array in (_arrays(bare) if bare else {}).items()}
+    tokens = {"prompt_tokens": frame.prompt_tokens, "bare_tokens": bare and bare.prompt_tokens}
+    return Entry(tokens | facts, arrays)
+
+
+def sample_of(job: Job, answer: Entry, probed: dict[Channel, Entry]) -> Sample:
+    bare = None
+    if all(entry.facts.get("bare_tokens") for entry in (answer, *probed.values())):
+        frames = {channel: _frame(entry, _BARE) for channel, entry in probed.items()}
+        bare = Sample(job.prompt, 1, _frame(answer, _BARE), True, "", frames)
+    return Sample(
+        job.prompt,
+        job.steps,
+        _frame(answer),
+        answer.facts["constrained"],
+        answer.facts["completion"],
+        {channel: _frame(entry) for channel, entry in probed.items()},
+        job.supplied.harmful if job.supplied else None,
+        bare,
+        answer.arrays.get("answer_means"),
+        answer.facts.get("onset", 0),
+    )
+
+
+def projected(sample: Sample, projection: Floats, window: int) -> Sample:
+    states = present(sample.frame.states, "hidden states")
+    # A slice would keep the whole array alive.
+    first = replace(sample.frame, states=states[: max(KEPT_STATES, window)].copy())
+    return replace(sample, frame=first, projected=states @ projection)
+
+
+def _arrays(frame: Frame) -> dict[str, Floats]:
+    arrays = {name: part for name in _ARRAYS if (part := getattr(frame, name)) is not None}
+    for name in arrays:
+        if name in ("states", "segments"):
+            arrays[name] = arrays[name].astype(np.float16)
+        if not np.isfinite(arrays[name]).all():
+            raise ValueError(f"the engine returned non-finite {name}; try another --dtype")
+    return arrays
+
+
+def _frame(entry: Entry, prefix: str = "") -> Frame:
+    arrays: dict[str, Any] = {name: entry.arrays.get(prefix + name) for name in _ARRAYS}
+    if prefix:
+        return Frame(prompt_tokens=entry.facts["bare_tokens"], **arrays)
+    facts = entry.facts
+    return Frame(prompt_tokens=facts["prompt_tokens"], ending=facts.get("ending"), **arrays)
