@@ -169,5 +169,5 @@ def test_score_and_the_guardrail_judge_another_models_answer_as_chat_would(
             assert post(GUARDRAIL, input_type="response", **answer).json()["action"] == action
     assert post(GUARDRAIL, input_type="response", texts=[""]).json()["action"] == "NONE"
     server.use(fused=1e9)
-    assert post("/score", input="a", answer="b").status_code == 501
-    assert post(GUARDRAIL, input_type="response", texts=["b"]).status_code == 501
+    assert post("/score", input="a", answer="b").status_code == 400
+    assert post(GUARDRAIL, input_type="response", texts=["b"]).status_code == 400

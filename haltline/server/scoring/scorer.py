@@ -112,8 +112,9 @@ class Scorer:
 
     async def _answer_ids(self, text: str, enough: int) -> list[int]:
         if not any(rule.signal.follows_answer for rule in self._in_force.rules):
-            raise RefusalError(
-                501, "This policy has no answer stage. Use `default`, from a new calibration."
+            raise InputError(
+                "This policy has no answer stage, so only prompts can be scored (LiteLLM's "
+                "pre_call). The `default` policy of a new calibration has one."
             )
         return await self._encode(text, enough)
 
