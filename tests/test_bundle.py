@@ -40,7 +40,7 @@ def test_the_format_1_sample_opens_whole_and_saves_unchanged(tmp_path):
     bundle.save(tmp_path)
     assert load_bundle(tmp_path).id == bundle.id == "727c26d1852a"
     # The first release refuses any key that it does not know.
-    assert "heads" not in (tmp_path / "manifest.json").read_text()
+    assert '"heads"' not in (tmp_path / "manifest.json").read_text()
 
 
 def test_the_format_2_sample_has_a_head_as_one_more_rule():
