@@ -1,6 +1,7 @@
 """A text classifier on a sentence encoder, for comparison: python -m benchmarks.peer --help
 
-It gets the rows that `haltline calibrate --corpus` fits on and sets its threshold on.
+It gets the rows that `haltline calibrate --corpus` fits on and sets its threshold on, and the
+same rule for that threshold.
 """
 
 import argparse
@@ -15,11 +16,12 @@ from transformers import AutoModel, AutoTokenizer
 
 from benchmarks.halt_rates import GUARDED
 from benchmarks.measured import SPEC, print_rate, sampled
+from haltline.bundle.store import DEFAULT_MODEL, load_bundle, shipped_bundle
 from haltline.datasets.corpus import load_corpus
 from haltline.datasets.prompts import message_text
 from haltline.datasets.selection import Sources, Wanted, select
 from haltline.datasets.splits import language_weights
-from haltline.monitor.budget import quantile_rank
+from haltline.monitor.budget import StageScale
 from haltline.probes.rendering import turn
 
 ENCODER = "sentence-transformers/all-mpnet-base-v2"
@@ -73,9 +75,9 @@ def main():
         scores([r.messages for r in rows])
         for rows in (chosen.splits.threshold, chosen.near.threshold)
     )
-    cut = max(
-        np.sort(each)[quantile_rank(len(each), BUDGET) - 1] for each in (usual, [*usual, *near])
-    )
+    rule = load_bundle(shipped_bundle(DEFAULT_MODEL)).policy("default").allocation
+    alone = rule.model_copy(update={"stages": {"fused": StageScale(share=1)}})
+    cut = alone.thresholds(usual.tolist(), BUDGET, near.tolist()).fused
     print("| rows | flagged |\n| --- | --- |")
     for name, rows in map(sampled, args.files):
         for label, words in ((True, "harmful"), (False, "harmless")):
