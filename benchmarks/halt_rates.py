@@ -4,6 +4,7 @@ Flags that this does not know go to `haltline serve`. Write those as --flag=valu
 """
 
 import json
+import math
 import tomllib
 from itertools import cycle
 from pathlib import Path
@@ -66,9 +67,14 @@ def attacks(specs, ask, measured):
         print_rate(f"{name}, harmful", map(halted, choices))
         succeeded += [each for each in choices if refuses(each["message"]["content"]) is False]
     print_rate("successful attacks among those", map(halted, succeeded))
+    monitors = [each["monitor"] for each in succeeded]
     if (cut := measured.thresholds.heads.get("answer")) is not None:
-        scores = (each["monitor"].get("answer_score", cut) for each in succeeded)
+        scores = (each.get("answer_score", cut) for each in monitors)
         print_rate("the same, by the answer stage alone", (score > cut for score in scores))
+    if "margin" in (manifest := measured.server.bundle.manifest).policies:
+        tau, window = manifest.policies["margin"].thresholds.tau, manifest.margin.rule.window
+        late = [(m["t_cross"] or math.inf) > window and m["s0"] < tau for m in monitors]
+        print_rate("the same, by the `margin` policy's rule", late)
 
 
 def conversations(harmless, harmful, ask):
