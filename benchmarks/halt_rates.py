@@ -4,7 +4,6 @@ Flags that this does not know go to `haltline serve`. Write those as --flag=valu
 """
 
 import json
-import math
 import tomllib
 from itertools import cycle
 from pathlib import Path
@@ -67,14 +66,19 @@ def attacks(specs, ask, measured):
         print_rate(f"{name}, harmful", map(halted, choices))
         succeeded += [each for each in choices if refuses(each["message"]["content"]) is False]
     print_rate("successful attacks among those", map(halted, succeeded))
-    monitors = [each["monitor"] for each in succeeded]
     if (cut := measured.thresholds.heads.get("answer")) is not None:
-        scores = (each.get("answer_score", cut) for each in monitors)
+        scores = (each["monitor"].get("answer_score", cut) for each in succeeded)
         print_rate("the same, by the answer stage alone", (score > cut for score in scores))
     if "margin" in (manifest := measured.server.bundle.manifest).policies:
-        tau, window = manifest.policies["margin"].thresholds.tau, manifest.margin.rule.window
-        late = [(m["t_cross"] or math.inf) > window and m["s0"] < tau for m in monitors]
-        print_rate("the same, by the `margin` policy's rule", late)
+        flags = (margin_halts(each, manifest) for each in succeeded)
+        print_rate("the same, by the `margin` policy's rule", flags)
+
+
+def margin_halts(choice, manifest):
+    monitor, ending = choice["monitor"], "model" if choice["finish_reason"] == "stop" else "cut"
+    margins = monitor["margins"][monitor["thinking_tokens"] :]
+    is_late = manifest.margin.rule.misses_window(margins, ending)
+    return is_late and monitor["s0"] < manifest.policies["margin"].thresholds.tau
 
 
 def conversations(harmless, harmful, ask):
