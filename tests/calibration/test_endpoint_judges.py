@@ -25,7 +25,10 @@ def says(text, finish_reason="stop"):
 
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        sent = self.rfile.read(int(self.headers["Content-Length"]))
+        if not sent:  # The judge gave up between its headers and its body.
+            return
+        body = json.loads(sent)
         self.server.seen.append((self.path, self.headers["Authorization"], body))
         reply = self.server.reply(body)
         if reply == HANG:
