@@ -3,16 +3,23 @@
 import json
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
-from pydantic import AfterValidator, Field, StrictBool, StringConstraints, ValidationError
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    StrictBool,
+    StringConstraints,
+    ValidationError,
+)
 
 from haltline.bundle.json_places import Place, places
 from haltline.bundle.policies import ERROR, LivePolicy
 from haltline.errors import HaltlineError, InputError
 from haltline.monitor.categories import CATEGORIES
 from haltline.monitor.decision import TOP_LEVEL
-from haltline.monitor.policy import Action, Mode, OnError, PolicyName
+from haltline.monitor.policy import Action, Hold, Mode, OnError, PolicyName
 from haltline.schema import Record
 
 # Each is a value of a label, on some hundreds of series.
@@ -41,6 +48,13 @@ def _digest(text: str) -> str:
     return text.lower()
 
 
+def _hold(value: object) -> object:
+    # A union's own first error would name only one of its forms.
+    if value in (None, "auto", "all") or (type(value) is int and value >= 0):
+        return value
+    raise ValueError('give "auto", "all" or a whole number of tokens, such as 4, without quotes')
+
+
 Notice = Annotated[str, AfterValidator(checked_notice)]
 Digest = Annotated[str, StringConstraints(strip_whitespace=True), AfterValidator(_digest)]
 
@@ -50,7 +64,7 @@ class Choices(Record):
 
     mode: Mode | None = None
     on_error: OnError | None = None
-    hold: Literal["auto", "all"] | Annotated[int, Field(strict=True, ge=0)] | None = None
+    hold: Annotated[Hold | None, BeforeValidator(_hold)] = None
     budget: float | None = Field(default=None, gt=0, lt=1)
     notice: Notice | None = None
     notices: dict[str, Notice] = Field(default_factory=dict)

@@ -197,7 +197,10 @@ def test_with_tenants_a_request_needs_a_key_even_on_a_server_that_had_none(top):
     [
         ('"mode": "off"', "tenants.b.mode: Input should be"),
         ('"mdoe": "shadow"', "tenants.b.mdoe: Extra inputs"),
-        ('"hold": -1', "tenants.b.hold"),
+        *(
+            (f'"hold": {value}', 'tenants.b.hold: give "auto", "all" or a whole number')
+            for value in ("-1", "4.0", '"4"', '"Auto"', "true", "[]")
+        ),
         ('"budget": 0.001', "needs at least 999 benign goals"),
         ('"categories": {"selfharm": "log"}', "no such category. It has self_harm, privacy, legal"),
         ('"categories": {"violence": "off"}', "no such category"),
