@@ -144,6 +144,7 @@ def _settings(
         expose_scores=options.expose_scores,
         allow_prompt_logprobs=options.allow_prompt_logprobs,
         allow_images=options.images == "allow",
+        share_prefix_cache=options.share_prefix_cache,
         api_keys=[key for key in keys if key],
         score_api_keys=[key for key in options.score_api_key if key],
         limits=Limits(**{name: getattr(options, f"max_{name}") for name in vars(Limits())}),

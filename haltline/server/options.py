@@ -46,6 +46,7 @@ def add_serve_arguments(parser: argparse.ArgumentParser) -> None:
         ("--log-text", "put each request's text in the decision log"),
         ("--expose-scores", "send scores to clients and serve /inspector; for testing"),
         ("--allow-prompt-logprobs", "allow echo and prompt_logprobs, which can bypass the monitor"),
+        ("--share-prefix-cache", "let tenants hit, and so detect, each other's cached prompts"),
         ("--same-model", "MODEL is the bundle's model under another name"),
         ("--allow-lora", "trust the bundle's thresholds for LoRA adapters too"),
     ):

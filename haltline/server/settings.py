@@ -28,6 +28,8 @@ class Settings:
     expose_scores: bool
     allow_prompt_logprobs: bool
     allow_images: bool
+    # Whether one tenant may hit what another left in the prefix cache.
+    share_prefix_cache: bool
     api_keys: list[str]
     score_api_keys: list[str]
     limits: Limits
