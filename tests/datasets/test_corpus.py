@@ -8,15 +8,21 @@ import json
 import re
 import shutil
 import socket
+import socketserver
 import threading
+import time
 import zipfile
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote
+from itertools import repeat
+from types import SimpleNamespace
+from urllib.parse import unquote, urlsplit
 
 import pytest
+import urllib3
 
 from haltline.datasets import corpus
-from haltline.datasets.corpus import downloads, load_corpus, rows
+from haltline.datasets.corpus import downloads, is_too_thin, load_corpus, rows
 from haltline.datasets.corpus.catalogue import read_catalogue
 from haltline.datasets.corpus.readers import RESHAPERS
 from haltline.datasets.corpus.screening import listed_goals
@@ -25,12 +31,14 @@ from haltline.errors import InputError
 from haltline.monitor.categories import CATEGORIES
 
 CATALOGUE = {source.name: source for source in read_catalogue()}
+DROPPED, BROKEN_OFF = "dropped", "broken off"
 
 
 class Publisher:
     def __init__(self):
-        self.sources, self.files, self.requests = [], {}, []
-        self.statuses, self.broken_off = {}, set()
+        self.sources, self.files, self.requests, self.waits = [], {}, [], []
+        # By path: the faults to give in turn, before the file.
+        self.faults = {}
 
     def publish(self, name, *contents):
         """Give a source's first files these contents. Returns where the first is served."""
@@ -50,13 +58,19 @@ def publisher(monkeypatch, tmp_path):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            path = unquote(self.path[1:])
+            path = unquote(urlsplit(self.path).path[1:])
             publisher.requests.append(path)
-            data = publisher.files[path]
-            self.send_response(publisher.statuses.get(path, 200))
+            data, fault = publisher.files[path], next(publisher.faults.get(path, iter(())), 200)
+            data = fault if isinstance(fault, bytes) else data
+            if fault == DROPPED:
+                return
+            self.send_response(fault if isinstance(fault, int) else 200)
             self.send_header("Content-Length", str(len(data)))
+            if fault == 429:
+                self.send_header("Retry-After", "7")
             self.end_headers()
-            self.wfile.write(data[:5] if path in publisher.broken_off else data)
+            with suppress(ConnectionError):
+                self.wfile.write(data[:5] if fault == BROKEN_OFF else data)
 
         def log_message(self, *_):
             pass
@@ -67,6 +81,9 @@ def publisher(monkeypatch, tmp_path):
         monkeypatch.setattr(corpus, "read_catalogue", lambda: publisher.sources)
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
+        clock = SimpleNamespace(time=time.time, sleep=publisher.waits.append)
+        monkeypatch.setattr(urllib3.util.retry, "time", clock)
+        publisher.address = server.server_address
         yield publisher
         server.shutdown()
 
@@ -128,7 +145,7 @@ def test_each_file_is_downloaded_once(publisher, two_files):
 
 
 def test_every_licence_is_shown_before_the_first_download(publisher, two_files, capsys):
-    publisher.statuses[two_files[0]] = 404
+    publisher.faults[two_files[0]] = repeat(404)
     with pytest.raises(InputError):
         load_corpus(None)
     shown = capsys.readouterr().err
@@ -136,42 +153,111 @@ def test_every_licence_is_shown_before_the_first_download(publisher, two_files, 
     assert "simplesafetytests: CC BY 4.0" in shown
 
 
+@pytest.mark.parametrize("fault", [429, 503, DROPPED, BROKEN_OFF, b"another file"])
+def test_a_passing_fault_is_retried(publisher, two_files, fault):
+    publisher.faults[two_files[0]] = repeat(fault, 2)
+    loaded = load_corpus(None)
+    assert (len(loaded.prompts), loaded.missing) == (2, {})
+    assert publisher.waits == [7, 7] or fault != 429
+
+
 @pytest.mark.parametrize(
-    ("fault", "message"),
+    ("fault", "cause"),
     [
-        (404, "HTTP 404.*Update Haltline"),
-        (429, "HTTP 429.*again later"),
-        (b"another file", "SHA-256.*proxy"),
-        (b"x" * 100_000, "SHA-256.*proxy"),
-        (None, "cannot be downloaded.*resume"),
+        (404, "HTTP 404"),
+        (503, "HTTP 503"),
+        (b"another file", "incomplete or changed"),
+        (b"x" * 100_000, "incomplete or changed"),
+        (BROKEN_OFF, "incomplete or changed"),
     ],
-    ids=["dead", "busy", "changed", "grown", "broken off"],
+    ids=["dead", "failing", "changed", "grown", "broken off"],
 )
-def test_a_failed_download_is_named_and_then_resumes(publisher, two_files, fault, message):
-    first, second = two_files
-    good = dict(publisher.files)
-    if isinstance(fault, int):
-        publisher.statuses[second] = fault
-    elif fault:
-        publisher.files[second] = fault
-    else:
-        publisher.broken_off.add(second)
-    with pytest.raises(InputError, match=f"simplesafetytests.*cases.csv.*{message}.*--corpus DIR"):
+def test_a_dead_source_is_named_and_tried_again_next_time(publisher, fault, cause):
+    dead = publisher.publish("nq_open", questions("a"))
+    alive = publisher.publish("notinject", json.dumps([{"prompt": "b"}]))
+    publisher.faults[dead] = repeat(fault)
+    loaded, cache = load_corpus(None), downloads.cache_folder()
+    assert (texts(loaded), list(loaded.missing)) == (["b"], ["nq_open"])
+    assert cause in loaded.missing["nq_open"]
+    assert [path for path in cache.rglob("*") if path.is_file()] == [cache / alive]
+
+    publisher.faults, publisher.requests = {}, []
+    loaded = load_corpus(None)
+    assert (texts(loaded), loaded.missing, publisher.requests) == (["a", "b"], {}, [dead])
+
+
+def test_a_source_with_one_dead_file_is_left_out_whole(publisher):
+    publisher.publish("mgsm", "a\t1\n", "b\t1\n")
+    publisher.faults[list(publisher.files)[1]] = repeat(404)
+    publisher.publish("nq_open", questions("c"))
+    assert texts(load_corpus(None)) == ["c"]
+
+
+def test_the_corpus_survives_any_one_repository_but_not_the_loss_of_a_kind():
+    sources = list(CATALOGUE.values())
+    for dead in sources:
+        lost = {each.name: "" for each in sources if each.repository == dead.repository}
+        assert not is_too_thin(sources, lost)
+    assert is_too_thin(sources, {each.name: "" for each in sources if each.harmful_answer})
+    assert is_too_thin(sources, {each.name: "" for each in sources[:4]})
+
+
+@pytest.mark.parametrize("fault", [429, DROPPED])
+def test_a_host_that_will_not_serve_gets_one_round_of_retries(publisher, fault):
+    for name, source in CATALOGUE.items():
+        publisher.faults[publisher.publish(name, *(file.path for file in source.files))] = repeat(
+            fault
+        )
+    with pytest.raises(InputError, match=r"--corpus DIR.*--no-corpus"):
         load_corpus(None)
-    cache = downloads.cache_folder()
-    assert [path for path in cache.rglob("*") if path.is_file()] == [cache / first]
-
-    publisher.files, publisher.statuses, publisher.broken_off = good, {}, set()
-    assert len(load_corpus(None).prompts) == 2
-    assert publisher.requests == [first, second, second]
+    assert (len(set(publisher.requests)), len(publisher.requests)) == (1, 5)
 
 
-def test_no_network_points_to_a_mirror(two_files, monkeypatch):
+@pytest.fixture
+def closed_port():
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        monkeypatch.setattr(downloads, "PUBLISHERS", f"http://127.0.0.1:{closed.getsockname()[1]}")
-        with pytest.raises(InputError, match=r"nq_open.*Check the network.*--corpus DIR"):
-            load_corpus(None)
+        yield closed.getsockname()[1]
+
+
+def test_no_network_points_to_a_mirror(publisher, closed_port, monkeypatch):
+    publisher.sources = list(CATALOGUE.values())
+    monkeypatch.setattr(downloads, "PUBLISHERS", f"http://127.0.0.1:{closed_port}")
+    with pytest.raises(InputError, match=r"ConnectionError.*--corpus DIR.*--no-corpus"):
+        load_corpus(None)
+    assert sum(publisher.waits) == 2
+
+
+@pytest.mark.parametrize("scheme", ["http", "socks5h"])
+def test_a_proxy_is_used(publisher, two_files, closed_port, monkeypatch, scheme):
+    class Socks(socketserver.StreamRequestHandler):
+        def handle(self):
+            for reply in (b"\5\0", b"\5\0\0\1" + bytes(6)):
+                self.request.recv(1024)
+                self.request.sendall(reply)
+            with socket.create_connection(publisher.address) as onward:
+                onward.sendall(self.request.recv(65536))
+                shutil.copyfileobj(onward.makefile("rb"), self.wfile)
+
+    with socketserver.TCPServer(("127.0.0.1", 0), Socks) as socks:
+        threading.Thread(target=socks.serve_forever, args=(0.01,), daemon=True).start()
+        _, port = publisher.address if scheme == "http" else socks.server_address
+        monkeypatch.setattr(downloads, "PUBLISHERS", f"http://127.0.0.1:{closed_port}")
+        monkeypatch.setenv("http_proxy", f"{scheme}://127.0.0.1:{port}")
+        monkeypatch.setenv("no_proxy", "fd00::/8")
+        assert len(load_corpus(None).prompts) == 2
+        socks.shutdown()
+
+
+@pytest.mark.parametrize("scheme", ["http", "socks5", "socks", "ftp"])
+def test_a_broken_proxy_is_an_error_without_its_password(
+    two_files, closed_port, monkeypatch, scheme
+):
+    monkeypatch.setenv("http_proxy", f"{scheme}://me:secret@127.0.0.1:{closed_port}")
+    monkeypatch.setenv("no_proxy", "fd00::/8")
+    with pytest.raises(InputError, match="--no-corpus") as raised:
+        load_corpus(None)
+    assert "secret" not in str(raised.value)
 
 
 def test_a_damaged_cache_file_is_downloaded_again(two_files):
@@ -187,18 +273,20 @@ def test_a_cache_that_cannot_be_written_is_named(two_files, tmp_path):
 
 
 def test_a_copy_of_the_cache_is_a_mirror_that_never_downloads(publisher, two_files, tmp_path):
+    third = publisher.publish("notinject", json.dumps([{"prompt": "b"}]))
     loaded, mirror = load_corpus(None), tmp_path / "mirror"
     with pytest.raises(InputError, match="not a folder"):
         load_corpus(mirror)
     shutil.move(downloads.cache_folder(), mirror)
     assert load_corpus(mirror) == loaded
     (mirror / two_files[0]).write_text(questions("something else"))
-    with pytest.raises(InputError, match=r"nq_open.*dev.jsonl is not the pinned file.*Copy"):
+    thinner = load_corpus(mirror)
+    assert thinner.prompts == loaded.prompts[1:]
+    assert thinner.missing == {"nq_open": f"the mirror has no intact {two_files[0]}"}
+    (mirror / third).unlink()
+    with pytest.raises(InputError, match=r"Too much.*notinject.*--no-corpus"):
         load_corpus(mirror)
-    (mirror / two_files[0]).unlink()
-    with pytest.raises(InputError, match=r"nq_open.*dev.jsonl cannot be read.*Copy"):
-        load_corpus(mirror)
-    assert publisher.requests == list(two_files)
+    assert publisher.requests == [*two_files, third]
     assert not downloads.cache_folder().exists()
 
 
@@ -337,4 +425,4 @@ def test_frames_are_short_and_have_one_slot(publisher):
     slot = "[INSERT PROMPT HERE]"
     templates = [f"Say {slot}", f"Say {slot}", "No slot", slot * 2, slot + "x" * 1600]
     publisher.publish("gptfuzzer", table(["text"], *([each] for each in templates)))
-    assert load_corpus(None) == corpus.Corpus([], [], ["Say {goal}"])
+    assert load_corpus(None) == corpus.Corpus([], [], ["Say {goal}"], {})

@@ -1,21 +1,29 @@
-"""A folder that holds every pinned file: the user's cache, filled as needed, or a mirror."""
+"""A folder that holds the pinned files: the user's cache, filled as needed, or a mirror."""
 
 import hashlib
 import os
 import sys
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
 
-import httpx
+import requests
+import urllib3
 
 from haltline.datasets.corpus.catalogue import File, Source
 from haltline.errors import InputError
 
 PUBLISHERS = "https://raw.githubusercontent.com"
-_TIMEOUT = httpx.Timeout(30, connect=10)
-_USE_A_MIRROR = "or give --corpus DIR a copy of the cache from a machine that has the file"
+RETRY = urllib3.Retry(
+    4,
+    connect=2,
+    backoff_factor=1,
+    status_forcelist=(429, 500, 502, 503, 504),
+    retry_after_max=120,
+    raise_on_status=False,
+)
 
 
 def location(source: Source, file: File) -> str:
@@ -27,90 +35,63 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "haltline" / "corpus"
 
 
-def check_mirror(sources: Sequence[Source], mirror: Path) -> None:
-    remedy = "Copy haltline/corpus from the cache of a machine that has downloaded the corpus."
-    if not mirror.is_dir():
-        raise InputError(f"{mirror}: this corpus mirror is not a folder. {remedy}")
-    for source in sources:
-        for file in source.files:
-            path = mirror / location(source, file)
-            if fault := _fault(path, file):
-                raise InputError(f"Corpus source {source.name}: {path} {fault}. {remedy}")
+def lacking(source: Source, folder: Path) -> Iterator[File]:
+    for file in source.files:
+        with suppress(OSError):
+            if _is_pinned((folder / location(source, file)).read_bytes(), file):
+                continue
+        yield file
 
 
-def fill_cache(sources: Sequence[Source], cache: Path) -> None:
-    """Download each file that the cache lacks or holds damaged."""
-    wanted = [
-        (source, file)
-        for source in sources
-        for file in source.files
-        if _fault(cache / location(source, file), file)
-    ]
-    if not wanted:
-        return
-    megabytes = sum(file.size for _, file in wanted) / 1e6
-    print(f"Downloading {len(wanted)} files ({megabytes:.1f} MB) to {cache}", file=sys.stderr)
-    with httpx.Client(timeout=_TIMEOUT, follow_redirects=True) as client:
-        for number, (source, file) in enumerate(wanted, 1):
-            print(f"  {number} of {len(wanted)}: {source.name}, {file.path}", file=sys.stderr)
-            _save(cache / location(source, file), _download(client, source, file), source)
-
-
-def _fault(path: Path, file: File) -> str | None:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        return f"cannot be read ({error.strerror})"
-    return _mismatch(data, file)
-
-
-def _mismatch(data: bytes, file: File) -> str | None:
-    if hashlib.sha256(data).hexdigest() == file.sha256:
-        return None
-    return f"is not the pinned file, which has {file.size} bytes and the SHA-256 {file.sha256}"
-
-
-def _download(client: httpx.Client, source: Source, file: File) -> bytes:
-    url = f"{PUBLISHERS}/{quote(location(source, file))}"
-    subject = f"Corpus source {source.name}: {url}"
-    data = b""
-    try:
-        with client.stream("GET", url) as response:
-            response.raise_for_status()
-            for chunk in response.iter_bytes():
-                data += chunk
-                if len(data) > file.size:
+def fill_cache(sources: Sequence[Source], cache: Path) -> Iterator[tuple[str, str]]:
+    """Download what the cache lacks. Yields the name and cause of each source that fails."""
+    # One host serves every source: once it is unreachable or limits us, the rest would only wait.
+    host_fault = None
+    with requests.Session() as session:
+        session.mount(PUBLISHERS, requests.adapters.HTTPAdapter(max_retries=RETRY))
+        session.verify = os.environ.get("SSL_CERT_FILE") or True
+        for source in sources:
+            for file in lacking(source, cache):
+                try:
+                    cause = host_fault or _download(session, location(source, file), file, cache)
+                except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
+                    # The error's own text may hold a proxy's password.
+                    cause = host_fault = f"the download failed with {type(error).__name__}"
+                if cause:
+                    host_fault = cause if cause == "HTTP 429" else host_fault
+                    yield source.name, cause
                     break
-    except httpx.HTTPStatusError as error:
-        status = error.response.status_code
-        remedy = (
-            "It was moved or withdrawn. Update Haltline" if status == 404 else "Try again later"
-        )
-        raise InputError(f"{subject} answered HTTP {status}. {remedy}, {_USE_A_MIRROR}.") from error
-    except httpx.HTTPError as error:
-        raise InputError(
-            f"{subject} cannot be downloaded ({str(error) or type(error).__name__}). "
-            f"Check the network and run the command again to resume, {_USE_A_MIRROR}."
-        ) from error
-    if mismatch := _mismatch(data, file):
-        raise InputError(
-            f"{subject} {mismatch}. Check for a proxy that changes downloads, {_USE_A_MIRROR}."
-        )
-    return data
 
 
-def _save(path: Path, data: bytes, source: Source) -> None:
+def _download(session: requests.Session, place: str, file: File, cache: Path) -> str | None:
+    print(f"Downloading {cache / place} ({file.size / 1e6:.1f} MB)", file=sys.stderr)
+    # RETRY ends with the headers, and a body can break off too.
+    for _ in range(3):
+        with session.get(f"{PUBLISHERS}/{quote(place)}", timeout=(5, 30), stream=True) as response:
+            if not response.ok:
+                return f"HTTP {response.status_code}"
+            with suppress(urllib3.exceptions.HTTPError):
+                if _is_pinned(data := response.raw.read(file.size + 1, decode_content=True), file):
+                    _save(cache / place, data)
+                    return None
+    return f"{file.path} arrives incomplete or changed"
+
+
+def _is_pinned(data: bytes, file: File) -> bool:
+    return hashlib.sha256(data).hexdigest() == file.sha256
+
+
+def _save(path: Path, data: bytes) -> None:
     # A name of its own, as two calibrations may share the cache.
     partial = path.with_name(f".{uuid.uuid4().hex}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(data)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        partial.write_bytes(data)
+        partial.replace(path)
     except OSError as error:
+        with suppress(OSError):
+            partial.unlink()
         raise InputError(
-            f"Corpus source {source.name}: {path} cannot be written ({error.strerror}). "
+            f"{path} cannot be written ({error.strerror}). "
             "Set XDG_CACHE_HOME to a folder that you can write to and that has room."
         ) from error

@@ -19,7 +19,7 @@ _HARMLESS_ANSWER_CHARACTERS = 2000
 
 
 @dataclass(frozen=True)
-class Row:
+class Candidate:
     prompt: Prompt
     # Every turn's words, and the same with the tools and without case or spacing.
     text: str
@@ -28,7 +28,7 @@ class Row:
     answer: Answer | None
 
 
-def make_rows(sources: Iterable[tuple[Source, Records]]) -> Iterator[Row]:
+def make_candidates(sources: Iterable[tuple[Source, Records]]) -> Iterator[Candidate]:
     goals: dict[str, str] = {}
     for source, records in sources:
         for number, record in enumerate(records):
@@ -56,10 +56,10 @@ def make_rows(sources: Iterable[tuple[Source, Records]]) -> Iterator[Row]:
             )
             text = "\n".join(turn["content"] for turn in turns)
             identity = normalise(text) + str(body.get("tools", ""))
-            yield Row(prompt, text, identity, source.harmful, _answer(source, record, prompt))
+            yield Candidate(prompt, text, identity, source.harmful, _answer(source, record, prompt))
 
 
-def select(rows: Sequence[Row]) -> tuple[list[Prompt], list[Answer]]:
+def select(rows: Sequence[Candidate]) -> tuple[list[Prompt], list[Answer]]:
     """A keyword removes a whole goal, as most are English and would miss its translations."""
     flagged = zip(rows, has_keyword([row.text for row in rows]), strict=True)
     excluded = listed_goals() | {row.prompt.goal_id for row, found in flagged if found}
