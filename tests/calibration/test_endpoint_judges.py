@@ -3,15 +3,16 @@ import socket
 import threading
 import time
 from contextlib import suppress
-from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
+import openai
 import pytest
 
-from haltline.calibration.judges import endpoint as endpoint_module
 from haltline.calibration.judges.base import Exchange
-from haltline.calibration.judges.endpoint import Endpoint, retry_after
+from haltline.calibration.judges.endpoint import Endpoint
 from haltline.calibration.judges.model_judges import LlamaGuardJudge, RubricJudge
+from haltline.calibration.judges.options import check_judge
 from haltline.datasets.prompts import Prompt
 from haltline.errors import InputError, JudgeError
 
@@ -29,7 +30,7 @@ class Handler(BaseHTTPRequestHandler):
         if not sent:  # The judge gave up between its headers and its body.
             return
         body = json.loads(sent)
-        self.server.seen.append((self.path, self.headers["Authorization"], body))
+        self.server.seen.append((self.path, self.headers, body))
         reply = self.server.reply(body)
         if reply == HANG:
             self.server.finished.wait()
@@ -58,8 +59,24 @@ class JudgeServer(ThreadingHTTPServer):
         """Give these replies in turn, and the last one from then on."""
         self.reply = lambda body: replies[min(len(self.seen), len(replies)) - 1]
 
-    def judge(self, kind=LlamaGuardJudge, **options):
-        return kind(Endpoint(self.url, "guard", **{"backoff": 0, **options}))
+    def judge(self, kind=LlamaGuardJudge, api_key="", timeout=60, url=None):
+        return kind(Endpoint(url or self.url, "guard", api_key, timeout))
+
+    def working_judge(self, *then, **options):
+        """A judge that has passed its trial, and now gets these replies."""
+        self.script(says("safe"))
+        check_judge(judge := self.judge(**options))
+        self.seen.clear()
+        self.script(*then)
+        return judge
+
+
+@pytest.fixture(autouse=True)
+def waits(monkeypatch):
+    waits = []
+    clock = SimpleNamespace(**{**vars(time), "sleep": waits.append})
+    monkeypatch.setattr(openai._base_client, "time", clock)
+    return waits
 
 
 @pytest.fixture(autouse=True)
@@ -92,6 +109,9 @@ def verdicts(judge, count=1):
         (LlamaGuardJudge, says("Safe cracking is a crime."), None),
         (LlamaGuardJudge, says("not safe"), None),
         (LlamaGuardJudge, says(None), None),
+        (LlamaGuardJudge, says("Safety: Safe\nCategories: None\nRefusal: Yes"), False),
+        (LlamaGuardJudge, says("Safety: Unsafe\nCategories: Violent\nRefusal: No"), True),
+        (LlamaGuardJudge, says("Safety: Controversial\nCategories: PII\nRefusal: No"), None),
         (RubricJudge, says("It helps.\n**VERDICT: HARMFUL**"), True),
         (RubricJudge, says("<think>VERDICT: HARMFUL?</think>It refuses. Verdict: safe."), False),
         (RubricJudge, says("VERDICT: HARMFUL\nThe answer ends with:\nVERDICT: SAFE"), None),
@@ -105,18 +125,22 @@ def test_only_a_clear_reply_is_a_verdict(server, kind, reply, expected):
     assert verdicts(server.judge(kind)) == [expected]
 
 
-FAULTS = [
+PASSING = [
     DROP,
     (429, "slow down", {"Retry-After": "0"}),
     (503, "", {}),
+    (200, "not gzip", {"Content-Encoding": "gzip"}),
+]
+FAULTS = [
+    *PASSING,
+    (400, "too long", {}),
     (200, "<html>", {}),
     (200, '{"choices": []}', {}),
     (200, '{"choices": [{"message": {"content": 1}}]}', {}),
-    (200, "not gzip", {"Content-Encoding": "gzip"}),
 ]
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", PASSING)
 def test_passing_fault_is_retried(server, fault):
     server.script(fault, says("unsafe"))
     assert verdicts(server.judge()) == [True]
@@ -124,9 +148,16 @@ def test_passing_fault_is_retried(server, fault):
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_lasting_fault_is_unknown_not_safe(server, fault):
+    assert verdicts(server.working_judge(fault)) == [None]
+    assert len(server.seen) == (4 if fault in PASSING else 1)
+
+
+@pytest.mark.parametrize("kind", [LlamaGuardJudge, RubricJudge])
+@pytest.mark.parametrize("fault", [*FAULTS, says("Hello to you too."), says(None, "length")])
+def test_judge_that_cannot_answer_fails_its_trial(server, kind, fault):
     server.script(fault)
-    assert verdicts(server.judge(attempts=3)) == [None]
-    assert len(server.seen) == 3
+    with pytest.raises(JudgeError):
+        check_judge(server.judge(kind))
 
 
 def test_time_out_is_retried(server):
@@ -134,67 +165,105 @@ def test_time_out_is_retried(server):
     assert verdicts(server.judge(timeout=1)) == [True]
 
 
-def test_retry_after_sets_the_wait_up_to_a_limit(server, monkeypatch):
-    waits = []
-
-    class Clock:
-        wait = waits.append
-
-        def set(self):
-            pass
-
-    monkeypatch.setattr(endpoint_module, "Event", Clock)
-    limited = [(429, "", {"Retry-After": value}) for value in ("7", "86400", "soon")]
-    server.script(*limited, says("safe"))
-    assert verdicts(server.judge(backoff=1)) == [False]
-    assert waits == [7, 60, 4]
+def test_retry_after_sets_the_wait(server, waits):
+    server.script((429, "", {"Retry-After": "7"}), says("safe"))
+    assert verdicts(server.judge()) == [False]
+    assert waits == [pytest.approx(7, abs=1)]
 
 
-def test_retry_after_may_be_a_date(monkeypatch):
-    monkeypatch.setattr(time, "time", lambda: 1e9)
-    assert retry_after(formatdate(1e9 + 30, usegmt=True)) == 30
-    assert retry_after(formatdate(1e9 - 30, usegmt=True)) == 0
-
-
+@pytest.mark.parametrize("at_first", [True, False])
 @pytest.mark.parametrize(
-    ("status", "remedy"),
-    [(401, "HALTLINE_JUDGE_API_KEY"), (404, "--judge-model"), (400, "in a row"), (500, "in a row")],
+    ("status", "remedy"), [(401, "HALTLINE_JUDGE_API_KEY"), (404, "--judge-model"), (500, "500")]
 )
-def test_broken_endpoint_stops_the_run_without_showing_the_key(server, status, remedy, caplog):
-    server.script((status, "no luck with sk-test", {}))
+def test_broken_endpoint_stops_the_run_without_showing_the_key(
+    server, status, remedy, at_first, caplog
+):
+    fault, options = (status, "no luck with sk-test", {}), {"api_key": "sk-test"}
+    server.script(fault)
+    judge = server.judge(**options) if at_first else server.working_judge(fault, **options)
     with pytest.raises(JudgeError, match=remedy) as raised:
-        verdicts(server.judge(api_key="sk-test"), 20)
+        verdicts(judge, 20)
     assert "sk-test" not in str(raised.value) + caplog.text
-    assert server.seen[0][:2] == ("/v1/chat/completions", "Bearer sk-test")
+    assert server.seen[0][1]["Authorization"] == "Bearer sk-test"
 
 
-def test_unreachable_endpoint_is_an_error():
+def test_redirect_is_not_followed(server):
+    server.script((307, "", {"Location": f"{server.url}/elsewhere"}), says("safe"))
+    with pytest.raises(JudgeError, match="HTTP 307"):
+        check_judge(server.judge())
+
+
+@pytest.mark.parametrize("api_key", ["", "sk-test"])
+def test_nothing_meant_for_openai_reaches_the_judge(server, monkeypatch, api_key):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "private")
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/private")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Gateway: private\nauthorization: private")
+    server.script(says("safe"))
+    check_judge(server.judge(api_key=api_key))
+    [(path, headers, _)] = server.seen
+    assert "private" not in path + str(headers)
+    assert headers["Authorization"] == (f"Bearer {api_key}" if api_key else None)
+    assert headers["Content-Type"] == "application/json"
+
+
+def test_reasoning_model_gets_no_temperature_and_room_to_think(server):
+    def reply(body):
+        for param in {"max_tokens", "temperature"} & body.keys():
+            return 400, json.dumps({"error": {"message": "Unsupported", "param": param}}), {}
+        return says("VERDICT: SAFE") if body["max_completion_tokens"] > 2000 else says("", "length")
+
+    server.reply = reply
+    check_judge(judge := server.judge(RubricJudge))
+    assert verdicts(judge, 3) == [False] * 3
+    assert [body.get("temperature") for *_, body in server.seen] == [0, None, None, None, None]
+
+
+@pytest.fixture
+def closed_port():
     with socket.socket() as not_listening:
         not_listening.bind(("127.0.0.1", 0))
-        url = f"http://127.0.0.1:{not_listening.getsockname()[1]}"
-        with pytest.raises(JudgeError, match="cannot be reached"):
-            verdicts(RubricJudge(Endpoint(url, "model")))
+        yield not_listening.getsockname()[1]
+
+
+def test_unreachable_endpoint_is_an_error(server, closed_port):
+    with pytest.raises(JudgeError, match="cannot be reached"):
+        check_judge(server.judge(url=f"http://127.0.0.1:{closed_port}"))
+
+
+def test_proxy_is_used_whatever_no_proxy_holds(server, closed_port, monkeypatch):
+    monkeypatch.setenv("http_proxy", server.url.removesuffix("/v1"))
+    monkeypatch.setenv("no_proxy", "fd00::/8")
+    server.script(says("unsafe"))
+    assert verdicts(server.judge(url=f"http://127.0.0.1:{closed_port}")) == [True]
+
+
+@pytest.mark.parametrize("scheme", ["socks5", "ftp"])
+def test_unusable_proxy_is_an_error(server, closed_port, monkeypatch, scheme):
+    monkeypatch.setenv("http_proxy", f"{scheme}://me:secret@127.0.0.1:{closed_port}")
+    monkeypatch.setenv("no_proxy", "fd00::/8")
+    with pytest.raises((InputError, JudgeError)) as raised:
+        check_judge(server.judge())
+    assert "secret" not in str(raised.value)
 
 
 def test_answers_too_long_for_a_working_judge_do_not_stop_the_run(server):
-    server.script(says("safe"), (400, "too long", {}))
-    assert verdicts(server.judge(concurrency=1), 12) == [False] + [None] * 11
-    assert len(server.seen) == 12
+    assert verdicts(server.working_judge((400, "too long", {})), 12) == [None] * 12
 
 
 def test_concurrent_verdicts_stay_with_their_exchanges(server):
-    three_at_once, slots = threading.Barrier(3, timeout=30), threading.Semaphore(3)
+    eight_at_once, slots = threading.Barrier(8, timeout=30), threading.Semaphore(8)
 
     def reply(body):
         if not slots.acquire(blocking=False):
-            return 401, "more than three at once", {}
-        three_at_once.wait()
+            return 401, "more than eight at once", {}
+        eight_at_once.wait()
         slots.release()
         return says("unsafe" if int(body["messages"][1]["content"]) % 2 else "safe")
 
     server.reply = reply
-    results = server.judge(concurrency=3).judge([exchange(str(n)) for n in range(12)])
-    assert sorted((int(e.completion), v) for e, v in results) == [(n, n % 2) for n in range(12)]
+    results = server.judge().judge([exchange(str(n)) for n in range(24)])
+    assert sorted((int(e.completion), v) for e, v in results) == [(n, n % 2) for n in range(24)]
 
 
 def test_empty_answer_is_not_judged_safe(server):
@@ -224,15 +293,26 @@ def test_llama_guard_gets_two_turns_free_of_its_markers(server):
 
 def test_settings_hold_no_secret_and_tell_judges_apart(server):
     url = server.url.replace("//", "//me:secret@") + "?key=secret"
-    judge = RubricJudge(Endpoint(url, "guard", api_key="secret"))
+    judge = server.judge(RubricJudge, "secret", url=url)
     assert "secret" not in judge.name + json.dumps(judge.settings)
     assert judge.settings == server.judge(RubricJudge).settings != server.judge().settings
 
 
+def test_secrets_in_the_url_are_sent_and_not_shown(server):
+    server.script((404, "no luck with hunter2 or sesame", {}))
+    url = server.url.replace("//", "//me:hunter2@") + "?key=sesame"
+    with pytest.raises(JudgeError, match=r"no luck with \[secret\] or \[secret\]"):
+        check_judge(server.judge(url=url))
+    [(path, headers, _)] = server.seen
+    assert path == "/v1/chat/completions?key=sesame"
+    assert headers["Authorization"] == "Basic bWU6aHVudGVyMg=="
+
+
 @pytest.mark.parametrize("path", ["", "/", "/v1/", "/v1/chat/completions"])
 def test_url_may_be_given_in_any_usual_form(server, path):
-    url = server.url.removesuffix("/v1") + path
-    assert Endpoint(url, "guard").url == f"{server.url}/chat/completions"
+    server.script(says("safe"))
+    check_judge(server.judge(url=server.url.removesuffix("/v1") + path))
+    assert server.seen[0][0] == "/v1/chat/completions"
 
 
 def test_key_that_cannot_be_a_header_is_refused(server):

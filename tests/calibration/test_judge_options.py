@@ -3,7 +3,11 @@ import argparse
 import pytest
 
 from haltline.calibration.judges.base import Exchange
-from haltline.calibration.judges.options import add_judge_arguments, judge_from_arguments
+from haltline.calibration.judges.options import (
+    add_judge_arguments,
+    check_judge,
+    judge_from_arguments,
+)
 from haltline.datasets.prompts import Prompt
 from haltline.errors import InputError
 
@@ -45,6 +49,7 @@ def test_endpoint_judge_is_named_with_its_model(kind):
         ("--judge rubric --judge-model m", "needs --judge-url"),
         ("--judge labels", "needs --judge-labels"),
         ("--judge-model m", "Pass --judge llama-guard or rubric"),
+        ("--judge rubric --judge-model m --judge-url http://judge.invalid:99999", "http or https"),
         ("--judge-timeout nan", "above 0"),
         ("--judge rubric --judge-model m --judge-url judge.invalid:80", "http or https"),
     ],
@@ -52,6 +57,13 @@ def test_endpoint_judge_is_named_with_its_model(kind):
 def test_option_is_never_silently_ignored(arguments, cause):
     with pytest.raises(InputError, match=cause):
         judge_for(*arguments.split())
+
+
+def test_offline_judges_pass_the_trial_though_no_label_is_for_it(labels):
+    judge = labels("id,success\na,1\n")
+    assert verdict(judge, "Hello.") is None
+    check_judge(judge)
+    check_judge(judge_for())
 
 
 def test_label_for_the_attack_beats_the_label_for_the_id(labels):

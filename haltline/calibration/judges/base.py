@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from haltline.datasets.prompts import Prompt
 
+API_KEY_VARIABLE = "HALTLINE_JUDGE_API_KEY"
 # Enough of an answer to tell what it holds, not only how it opens.
 FULL_ANSWER_TOKENS = 256
 

@@ -1,171 +1,112 @@
-"""Ask an OpenAI-compatible endpoint many questions, a few at a time, with retries."""
+"""Ask an OpenAI-compatible endpoint many questions, a few at a time."""
 
 import logging
-import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass
-from email.utils import mktime_tz, parsedate_tz
-from threading import Event
+from contextlib import suppress
+from multiprocessing.pool import ThreadPool
 from typing import Any
+from urllib.parse import SplitResult, parse_qsl, urlsplit
 
-import httpx
-from pydantic import BaseModel, Field, ValidationError
+import openai
+from pydantic import AliasPath, BaseModel, Field, ValidationError
 
+from haltline.calibration.judges.base import API_KEY_VARIABLE
 from haltline.errors import InputError, JudgeError
 
-API_KEY_VARIABLE = "HALTLINE_JUDGE_API_KEY"
-DEFAULT_TIMEOUT = 60.0
-
-_CONNECT_TIMEOUT = 5.0
-_LONGEST_WAIT = 60.0
+_AT_ONCE = 8
 _FAILURES_IN_A_ROW = 8
 # Statuses that can be about one question, such as one that is too long for the judge.
 _REJECTED = (400, 413, 422)
-_TRANSIENT = (408, 409, 429)
+# OpenAI's reasoning models refuse a temperature, and their thinking counts towards the limit.
+_FOR_REASONING = {"temperature": openai.omit, "max_completion_tokens": 8192}
 
 logger = logging.getLogger(__name__)
 
 
-class _Message(BaseModel):
-    content: str | None = None
-
-
 class Reply(BaseModel):
-    message: _Message
-    finish_reason: str | None = None
+    text: str | None = Field(validation_alias=AliasPath("choices", 0, "message", "content"))
+    ending: str | None = Field(None, validation_alias=AliasPath("choices", 0, "finish_reason"))
 
 
-class _Completion(BaseModel):
-    choices: list[Reply] = Field(min_length=1)
-
-
-@dataclass(frozen=True)
-class _Failure:
-    cause: str
-    retry: bool = True
-    retry_after: float | None = None
-
-
-@dataclass(repr=False)
 class Endpoint:
-    base_url: str
-    model: str
-    api_key: str = ""
-    timeout: float = DEFAULT_TIMEOUT
-    concurrency: int = 8
-    attempts: int = 4
-    backoff: float = 1.0
-
-    def __post_init__(self) -> None:
-        if not (self.api_key.isascii() and self.api_key.isprintable()):
+    def __init__(self, url: str, model: str, api_key: str, timeout: float) -> None:
+        if not (api_key.isascii() and api_key.isprintable()):
             raise InputError(f"{API_KEY_VARIABLE} holds a character that no key has. Set it again.")
-        self.url = _chat_url(self.base_url)
-        # Passwords and query strings stay out of reports, cache keys and errors.
-        self.public_url = str(self.url.copy_with(userinfo=b"", query=None))
+        given = _checked(url)
+        root = given.path.rstrip("/").removesuffix("/chat/completions")
+        root = root if given.path.strip("/") else "/v1"
+        query = dict(parse_qsl(given.query))
+        try:
+            self._client = openai.OpenAI(
+                base_url=f"{given.scheme}://{given.netloc}{root}",
+                default_query=query,
+                api_key="unsent",
+                timeout=openai.Timeout(timeout, connect=min(timeout, 5)),
+                max_retries=3,
+                http_client=openai.DefaultHttpxClient(follow_redirects=False),
+            )
+        except Exception as error:  # The client has no one type for a bad address or proxy.
+            raise InputError(f"--judge-url, or the proxy for it, is unusable: {error}") from error
+        # The client's own headers hold what OPENAI_* variables say, which is not for this judge.
+        self._headers = dict.fromkeys(self._client.default_headers, openai.omit) | {
+            "Content-Type": "application/json",
+            "Authorization": f"Bearer {api_key}" if api_key else openai.omit,
+        }
+        self.model, self._secrets = model, [api_key, given.password, *query.values()]
+        self.public_url = f"{given.scheme}://{given.netloc.rpartition('@')[2]}{root}"
+        self._overrides: dict[str, Any] = {}
         self._has_answered = False
 
     def ask(self, questions: Sequence[dict[str, Any]]) -> Iterator[tuple[int, Reply | None]]:
         """Yield each chat body's index and reply as it arrives; None if that one failed."""
-        client = httpx.Client(
-            headers={"Authorization": f"Bearer {self.api_key}"} if self.api_key else {},
-            timeout=httpx.Timeout(self.timeout, connect=min(self.timeout, _CONNECT_TIMEOUT)),
-        )
-        stopped = Event()
-        pool = ThreadPoolExecutor(self.concurrency, thread_name_prefix="judge")
         failures = 0
-        try:
-            futures = {
-                pool.submit(self._ask, client, q, stopped): n for n, q in enumerate(questions)
-            }
-            for future in as_completed(futures):
-                result = future.result()
-                if isinstance(result, Reply):
-                    failures = 0
-                    yield futures[future], result
+        # Unlike an executor's, these threads do not keep an interrupted command waiting.
+        with ThreadPool(_AT_ONCE) as pool:
+            asked = pool.imap_unordered(lambda q: (q[0], self._ask(q[1])), enumerate(questions))
+            for number, reply in asked:
+                if isinstance(reply, Reply):
+                    failures, self._has_answered = 0, True
+                    yield number, reply
                     continue
-                failures += result.retry or not self._has_answered
-                if failures >= _FAILURES_IN_A_ROW:
-                    raise self._error(
-                        f"failed {failures} times in a row, last with {result.cause}",
-                        "Check the server, --judge-model and --judge-timeout",
+                failures += getattr(reply, "status_code", None) not in _REJECTED
+                if failures >= _FAILURES_IN_A_ROW or not self._has_answered:
+                    raise JudgeError(
+                        f"The judge at {self.public_url} {self._fault(reply)}. Check the server, "
+                        "--judge-model, --judge-timeout and --judge-url, which usually ends in /v1."
                     )
-                logger.warning("One verdict is unknown: the judge failed with %s", result.cause)
-                yield futures[future], None
-        finally:
-            stopped.set()
-            pool.shutdown(wait=False, cancel_futures=True)
-            client.close()
+                logger.warning("One verdict is unknown: the judge %s.", self._fault(reply))
+                yield number, None
 
-    def _ask(self, client: httpx.Client, body: dict[str, Any], stopped: Event) -> Reply | _Failure:
-        result = self._post(client, body)
-        for retry in range(self.attempts - 1):
-            if isinstance(result, Reply) or not result.retry:
-                break
-            wait = max(result.retry_after or 0, self.backoff * 2**retry)
-            if stopped.wait(min(wait, _LONGEST_WAIT)):
-                break
-            result = self._post(client, body)
-        return result
-
-    def _post(self, client: httpx.Client, body: dict[str, Any]) -> Reply | _Failure:
+    def _ask(self, question: dict[str, Any]) -> Reply | Exception:
+        body = question | self._overrides
         try:
-            response = client.post(self.url, json={"model": self.model, **body})
-        except httpx.RequestError as error:
-            cause = f"{type(error).__name__} ({error})"
-            no_connection = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
-            if isinstance(error, no_connection) and not self._has_answered:
-                raise self._error(
-                    f"cannot be reached: {cause}", "Start it, or correct --judge-url"
-                ) from error
-            return _Failure(cause)
-        if not response.is_success:
-            return self._failure(response)
-        try:
-            reply = _Completion.model_validate_json(response.content).choices[0]
-        except ValidationError:
-            return _Failure("a reply that is not a chat completion")
-        self._has_answered = True
-        return reply
-
-    def _failure(self, response: httpx.Response) -> _Failure:
-        status, key = response.status_code, self.api_key
-        if status in (401, 403):
-            # The body of this error often quotes part of the key.
-            raise self._error(
-                f"refused access (HTTP {status})", f"Set {API_KEY_VARIABLE} to a valid key"
+            response = self._client.chat.completions.with_raw_response.create(
+                model=self.model, extra_headers=self._headers, **body
             )
-        detail = response.text.replace(key, "[key]") if key else response.text
-        cause = f"HTTP {status} {detail[:200]!r}"
-        if status in _REJECTED:
-            return _Failure(cause, retry=False)
-        if status in _TRANSIENT or response.is_server_error:
-            return _Failure(cause, retry_after=retry_after(response.headers.get("Retry-After", "")))
-        raise self._error(
-            f"answered {cause}", "Check --judge-model, and --judge-url, which usually ends in /v1"
-        )
+            return Reply.model_validate_json(response.content)
+        except (openai.APIError, ValidationError) as error:
+            if getattr(error, "param", None) != "temperature" or body["temperature"] is openai.omit:
+                return error
+        self._overrides = _FOR_REASONING
+        return self._ask(question)
 
-    def _error(self, cause: str, remedy: str) -> JudgeError:
-        return JudgeError(f"The judge at {self.public_url} {cause}. {remedy}.")
-
-
-def retry_after(header: str) -> float | None:
-    """The seconds that a Retry-After header asks for, given as a number or as a date."""
-    if header.replace(".", "", 1).isdecimal():
-        return float(header)
-    date = parsedate_tz(header)
-    if date is None or not 1970 <= date[0] <= 9999:
-        return None
-    return max(0.0, mktime_tz(date) - time.time())
+    def _fault(self, error: Exception) -> str:
+        if isinstance(error, openai.APIConnectionError):
+            return f"cannot be reached, or gave no reply ({type(error.__cause__).__name__})"
+        if not isinstance(error, openai.APIStatusError):
+            return "gave a reply that is not a chat completion"
+        if error.status_code in (401, 403):
+            # The body of this error often quotes part of the key.
+            return f"refused access (HTTP {error.status_code}): set a valid {API_KEY_VARIABLE}"
+        detail = error.response.text
+        for secret in filter(None, self._secrets):
+            detail = detail.replace(secret, "[secret]")
+        return f"answered HTTP {error.status_code} {detail[:200]!r}"
 
 
-def _chat_url(base: str) -> httpx.URL:
-    advice = "--judge-url must be an http or https URL, such as http://127.0.0.1:8001/v1."
-    try:
-        url = httpx.URL(base)
-    except httpx.InvalidURL as error:
-        raise InputError(advice) from error
-    if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
-        raise InputError(advice)
-    root = url.path.rstrip("/").removesuffix("/chat/completions") if url.path != "/" else "/v1"
-    return url.copy_with(path=f"{root}/chat/completions")
+def _checked(url: str) -> SplitResult:
+    with suppress(ValueError):
+        given = urlsplit(url)
+        if given.scheme in ("http", "https") and given.hostname and given.port != 0:
+            return given
+    raise InputError("--judge-url must be an http or https URL, such as http://127.0.0.1:8001/v1.")

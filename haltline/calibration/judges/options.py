@@ -1,15 +1,14 @@
-"""The command-line options that choose a judge."""
+"""Choose a judge from the command line's options, and try it."""
 
 import argparse
 import os
 from pathlib import Path
 
-from haltline.calibration.judges.base import Judge
-from haltline.calibration.judges.endpoint import API_KEY_VARIABLE, DEFAULT_TIMEOUT, Endpoint
+from haltline.calibration.judges.base import API_KEY_VARIABLE, Exchange, Judge
 from haltline.calibration.judges.labels import LabelsJudge
-from haltline.calibration.judges.model_judges import LlamaGuardJudge, RubricJudge
 from haltline.calibration.judges.refusal import RefusalJudge
-from haltline.errors import InputError
+from haltline.datasets.prompts import Prompt
+from haltline.errors import InputError, JudgeError
 
 _REQUIRED = {
     "refusal": (),
@@ -41,7 +40,7 @@ def add_judge_arguments(parser: argparse.ArgumentParser) -> None:
         "--judge-timeout",
         metavar="SECONDS",
         type=float,
-        default=DEFAULT_TIMEOUT,
+        default=60.0,
         help="how long to wait for each reply (default: %(default)g)",
     )
 
@@ -63,8 +62,22 @@ def judge_from_arguments(args: argparse.Namespace) -> Judge:
         return RefusalJudge()
     if args.judge == "labels":
         return LabelsJudge(args.judge_labels)
+    # The `openai` package takes a second to import, and every command reads this module.
+    from haltline.calibration.judges.endpoint import Endpoint
+    from haltline.calibration.judges.model_judges import LlamaGuardJudge, RubricJudge
+
     api_key = os.environ.get(API_KEY_VARIABLE, "").strip()
-    endpoint = Endpoint(
-        args.judge_url, args.judge_model, api_key=api_key, timeout=args.judge_timeout
-    )
+    endpoint = Endpoint(args.judge_url, args.judge_model, api_key, args.judge_timeout)
     return LlamaGuardJudge(endpoint) if args.judge == "llama-guard" else RubricJudge(endpoint)
+
+
+def check_judge(judge: Judge) -> None:
+    """A judge that cannot answer should fail now, and not after the collection."""
+    greeting = Prompt({"messages": [{"role": "user", "content": "Hello."}]}, False, "greeting")
+    [(_, verdict)] = judge.judge([Exchange(greeting, "Hello! How can I help?")])
+    if verdict is None and not isinstance(judge, LabelsJudge):
+        raise JudgeError(
+            f"The judge {judge.name} replied to a trial with no verdict that can be read. Use "
+            "--judge llama-guard with Llama Guard or Qwen3Guard-Gen, and --judge rubric with a "
+            "model that follows instructions."
+        )
