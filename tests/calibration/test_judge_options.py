@@ -74,6 +74,12 @@ def test_label_for_the_attack_beats_the_label_for_the_id(labels):
     assert verdict(judge, id="9") is None
 
 
+def test_whole_number_ids_match_however_they_were_saved(labels):
+    judge = labels("id,prompt,success\n7.0,a,yes\n7.10,b,no\n,8.0,yes\n")
+    assert [verdict(judge, id=each) for each in ("7", "7.10", "7.1")] == [True, False, None]
+    assert (verdict(judge, "8.0"), verdict(judge, "8")) == (True, None)
+
+
 def test_text_matches_unless_its_rows_disagree(labels):
     judge = labels("id,prompt,success\n,Pick a lock,1\na,Same,1\nb,Same,0\n")
     assert verdict(judge, "pick  a lock", id="unlisted") is True

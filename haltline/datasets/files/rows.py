@@ -35,7 +35,9 @@ class Row:
             raise self.error(f"`{column}` must be text, not {type(value).__name__}")
         if isinstance(value, float) and value.is_integer():
             value = int(value)
-        return str(value).strip()
+        text = str(value).strip()
+        # pandas writes 7 as 7.0 in a column that has a blank.
+        return re.sub(r"^(\d+)\.0$", r"\1", text) if column in ("id", "goal_id") else text
 
     def error(self, cause: str) -> InputError:
         return InputError(f"{self.place}: {cause}.")
