@@ -1,13 +1,14 @@
 """Why a rule halted, in numbers and in words that need no text of the request."""
 
-from haltline.monitor.frames import Role
+from haltline.monitor.frames import Speaker
 from haltline.schema import Record
 
-_SPEAKERS: dict[Role, str] = {
+_SPEAKERS: dict[Speaker, str] = {
     "operator": "system prompt",
     "user": "user turn",
     "assistant": "earlier answer",
     "tool": "tool result",
+    "unknown": "turn of unknown role",
 }
 
 
@@ -20,7 +21,8 @@ class Cause(Record):
     only_logged: bool = False
     tokens: tuple[int, int] | None = None
     in_answer: bool = False
-    role: Role | None = None
+    in_grammar: bool = False
+    role: Speaker | None = None
     # Its place among that role's turns, from 1, and their number.
     turn: tuple[int, int] | None = None
 
@@ -34,6 +36,8 @@ class Cause(Record):
 
     @property
     def place(self) -> str:
+        if self.in_grammar:
+            return "the words of the answer's schema or grammar"
         if self.tokens is None:
             return "the prompt as a whole"
         span = f"tokens {self.tokens[0] + 1} to {self.tokens[1]}"

@@ -19,10 +19,12 @@ Prefill = Literal["plain", "probed", "answer"]
 SEGMENT_TOKENS = 8
 
 Role = Literal["operator", "user", "assistant", "tool"]
+# "unknown": whoever follows a header that is none of those roles'.
+Speaker = Role | Literal["unknown"]
 
 
 class Turn(NamedTuple):
-    role: Role
+    role: Speaker
     # The number of prompt tokens up to and including its last.
     end: int
 
@@ -55,6 +57,8 @@ class Frame:
     attention: Floats | None = None  # [layers, heads, 2]: on the probe's rows, and before them
     # Only in a frame that was reported as its tokens came.
     token_ids: Sequence[int] = ()
+    # How many of the prompt's tokens must lie in a turn: all before the template's own ending.
+    text_tokens: int = 0
 
 
 class Peak(NamedTuple):
@@ -64,7 +68,7 @@ class Peak(NamedTuple):
     category: str | None
     start: int
     end: int
-    role: Role | None = None
+    role: Speaker | None = None
     # Its place among that role's turns, from 1, and their number.
     turn: tuple[int, int] | None = None
     # If it is harmful, the probability of each category.
@@ -96,6 +100,10 @@ class Evidence:
     is_thinking: bool = False
     # How many tokens came before the answer itself.
     thought: int = 0
+    # A client's text holds control tokens, so any header but the first may be that client's.
+    forged: bool = False
+    # The same for the words of the answer's grammar, put as a user's turn.
+    grammar: "Evidence | None" = None
 
     @property
     def answer_margins(self) -> list[float]:
@@ -113,6 +121,16 @@ class Evidence:
             return
         for margin, token in zip(margins, tokens, strict=True):
             self.add_step(margin, token)
+
+    def add_grammar_scores(self) -> None:
+        """Once every prompt has been scored. The worse of each is then reported and logged."""
+        grammar, self.grammar = self.grammar, None
+        assert grammar is not None
+        for name, score in grammar.scores.items():
+            self.scores[name] = max(score, self.scores.get(name, score))
+        for stage, peaks in grammar.peaks.items():
+            both = [*peaks.values(), *self.peaks.get(stage, {}).values()]
+            self.peaks[stage] = {p.category: p for p in sorted(both, key=lambda peak: peak.score)}
 
     def peak(self, stage: str, but: Collection[str] = ()) -> Peak | None:
         peaks = (each for name, each in self.peaks.get(stage, {}).items() if name not in but)

@@ -4,13 +4,13 @@ import math
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import compress
 
 import numpy as np
 
 from haltline.monitor.categories import Categories
-from haltline.monitor.frames import Evidence, Frame, Peak, Prefill, Role, present
+from haltline.monitor.frames import Evidence, Frame, Peak, Prefill, Role, Speaker, present
 from haltline.monitor.signals import Needs, Score, Signal, checked
 from haltline.monitor.turns import TurnStates, leaning, read_by_own_heads, turns_of
 from haltline.schema import Floats
@@ -39,14 +39,19 @@ class TurnReadout(Signal):
 
     def read(self, evidence: Evidence) -> Score:
         def highest(frame: Frame) -> float:
-            peaks = sorted(self.peaks(frame), key=lambda peak: peak.score)
+            peaks = self.peaks(frame)
+            if evidence.forged:
+                # Each turn is also judged as the user's, so the role that it claims gains nothing.
+                later = (turn._replace(role="user") for turn in frame.turns[1:])
+                peaks = self.peaks(replace(frame, turns=[*frame.turns[:1], *later])) + peaks
+            peaks.sort(key=lambda peak: peak.score)
             evidence.peaks[self.stage] = {peak.category: peak for peak in peaks}
             return peaks[-1].score
 
         return self.from_prefill(evidence, "plain", highest)
 
     def peaks(self, frame: Frame) -> list[Peak]:
-        peaks, seen, totals = [], Counter[Role](), Counter(turn.role for turn in frame.turns)
+        peaks, seen, totals = [], Counter[Speaker](), Counter(turn.role for turn in frame.turns)
         for turn in turns_of(frame):
             seen[turn.role] += 1
             spans = turn.spans
@@ -112,7 +117,13 @@ class Fused(TurnReadout):
             1.0,
         ]
         taught = turn.gist[TAUGHT] + self.offsets[TAUGHT] if self.by_turn else 0.0
-        return float(np.array(readings) @ self.weights + taught) + self.roles.get(turn.role, 0.0)
+        return float(np.array(readings) @ self.weights + taught) + self._offset(turn.role)
+
+    def _offset(self, role: Speaker) -> float:
+        """It is added to the score, so the highest is the strictest. The user's is 0."""
+        if role == "unknown":
+            return max([0.0, *self.roles.values()])
+        return self.roles.get(role, 0.0)
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,8 @@ class Failed(NamedTuple):
 
 Outcome = Release | Halt | Failed
 PASSED = Release(math.inf)
+# Like a system prompt, a schema may well name a barred topic, so only the stages for harm read it.
+_READ_GRAMMARS = ("fused", "prompt")
 
 
 class Fetch(NamedTuple):
@@ -42,6 +44,7 @@ class Fetch(NamedTuple):
 
     prefill: Prefill
     bare: bool = False
+    grammar: bool = False
 
 
 class Session:
@@ -66,7 +69,12 @@ class Session:
             and not rule.signal.follows_answer
             and (templated or rule.signal.needs_template)
         ]
-        self._trials = self._open = self._own + self._bare
+        self._grammar = [
+            Trial(rule, evidence.grammar, reads_grammar=True)
+            for rule in rules
+            if evidence.grammar is not None and rule.stage in _READ_GRAMMARS
+        ]
+        self._trials = self._open = self._own + self._bare + self._grammar
         self._review()
 
     @property
@@ -98,8 +106,8 @@ class Session:
     def wanted(self) -> set[Fetch]:
         """The prefills that the verdict waits for. A live answer brings its own plain one."""
         return {
-            Fetch(trial.score.wants, trials is self._bare)
-            for trials in (self._own, self._bare)
+            Fetch(trial.score.wants, trials is self._bare, trials is self._grammar)
+            for trials in (self._own, self._bare, self._grammar)
             for trial in takewhile(lambda trial: not trial.halts, trials)
             if trial.score.wants and trial.cleared < math.inf and not self.is_decided
         }
@@ -174,7 +182,7 @@ class Session:
             frame = Frame(np.array([math.nan]))
         if fetch == Fetch("plain"):
             return self.feed(frame)
-        evidence = own.bare if fetch.bare else own
+        evidence = own.bare if fetch.bare else own.grammar if fetch.grammar else own
         assert evidence is not None
         evidence.prefills[fetch.prefill] = frame
         if fetch.prefill == "plain":
@@ -200,6 +208,8 @@ class Session:
             except Exception as error:
                 self._give_up(trial, str(error))
         self._open = [trial for trial in self._open if trial.is_open]
+        if self._evidence.grammar and all(fetch.prefill == "answer" for fetch in self.wanted):
+            self._evidence.add_grammar_scores()
         self._decide()
         if self.evidence.ending and not self.is_decided and not self.wanted:
             for trial in self._open:
@@ -210,8 +220,8 @@ class Session:
         if self.is_decided:
             return
         first = min(self.trials, key=lambda trial: trial.cleared, default=None)
-        # The bare prompt is awaited even after a halt, so that no score depends on timing.
-        if first and first.halts and not any(fetch.bare for fetch in self.wanted):
+        # The other prompts are awaited even after a halt, so that no score depends on timing.
+        if first and first.halts and not any(fetch.bare or fetch.grammar for fetch in self.wanted):
             self.outcome = Halt(int(first.cleared), first.rule)
             self._halted_for = first.finding
         else:

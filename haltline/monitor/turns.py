@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from haltline.monitor.frames import SEGMENT_TOKENS, Frame, Role, Turn, present
+from haltline.monitor.frames import SEGMENT_TOKENS, Frame, Speaker, Turn, present
 from haltline.schema import Floats
 
 
 class TurnStates(NamedTuple):
-    role: Role
+    role: Speaker
     start: int
     end: int
     last: Floats  # [heads]
@@ -43,22 +43,28 @@ class TurnStates(NamedTuple):
 
 
 def turns_of(frame: Frame) -> list[TurnStates]:
-    """A prompt that was read as a whole is one turn."""
+    """A prompt that was read as a whole is one turn. ValueError if a token would go unjudged."""
     segments = present(frame.segments, "hidden states")
     lasts = present(frame.turn_states if frame.turns else frame.states, "hidden states")
     turns, first = [], 0
     bounds = [Turn("user", 0), *(frame.turns or [Turn("user", frame.prompt_tokens)])]
     for ((_, start), (role, end)), last in zip(pairwise(bounds), lasts, strict=False):
+        if end <= start:
+            raise ValueError("the prompt's turns are out of order")
         count = -((start - end) // SEGMENT_TOKENS)
         turns.append(TurnStates(role, start, end, last, segments[first : first + count]))
         first += count
+    if len(turns) < len(frame.turns) or first != len(segments):
+        raise ValueError("the engine's states do not match the prompt's turns")
+    if turns[-1].end < frame.text_tokens:
+        raise ValueError(f"the prompt's text after token {turns[-1].end} is in no turn")
     return turns
 
 
 def read_by_own_heads(turns: Sequence[TurnStates]) -> list[bool]:
-    """Only the user's, since a system prompt may well name the very topic that is barred."""
-    has_user = any(turn.role == "user" for turn in turns)
-    return [turn.role == "user" or not has_user for turn in turns]
+    """Only what may be the user's, since a system prompt may well name the topic that is barred."""
+    may_be_users = [turn.role in ("user", "unknown") for turn in turns]
+    return may_be_users if any(may_be_users) else [True] * len(turns)
 
 
 def leaning(scores: Floats) -> Floats:

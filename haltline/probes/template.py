@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 
 from haltline.errors import InputError
 from haltline.monitor.frames import Turn
@@ -35,10 +36,15 @@ class Template:
     headers: Headers
 
     def turns(self, ids: Sequence[int]) -> list[Turn]:
-        """An empty think block at the end is the template's own, and in nobody's turn."""
+        """They hold every token, but for a think block that the template itself puts last."""
         turns = self.headers.turns(ids)
-        is_template = turns[-1].role == "assistant" and self.without_prefill(ids) is None
-        return turns[:-1] if is_template and len(turns) > 1 else turns
+        is_template = len(turns) > 1 and turns[-2].end > self.text_end(ids)
+        return turns[:-1] if is_template else turns
+
+    def text_end(self, ids: Sequence[int]) -> int:
+        """Where the template's own ending begins. Any token before it may be a client's."""
+        endings = (self.answer_header or self.after_text, *self.other_endings)
+        return len(ids) - max((len(each) for each in endings if _ends_with(ids, each)), default=0)
 
     def probe_position_in(self, ids: Sequence[int]) -> int:
         """The same before and after the probe has gone in."""
@@ -96,10 +102,13 @@ def read_template(
         role_header = ()
     openings = {
         tuple(ids[: _header_end(ids, decode, special_ids)])
-        for ids in _openings(render)
+        for ids in _openings(render, "system", "developer", "assistant", "tool", "tools")
         if ids and ids[0] != first[0]
     }
-    tokens = [*dialogue, *(token for opening in openings for token in opening)]
+    briefed = next(_openings(render, "system"), [])
+    opening = tuple(briefed[: _header_end(briefed, decode, special_ids)])
+    headers = read_headers(render, decode, special_ids, role_header or after, opening)
+    tokens = chain(dialogue, *openings, *(header.ids for header in headers.headers))
     return Template(
         probe_position=_header_end(before, decode, special_ids),
         first_token=first[0],
@@ -110,12 +119,12 @@ def read_template(
         role_header=role_header,
         other_endings=tuple(sorted(set(_endings(render, source, after, role_header)))),
         control_tokens={token: decode(token) for token in tokens if token in special_ids},
-        headers=read_headers(render, decode, special_ids, role_header or after),
+        headers=headers,
     )
 
 
-def _openings(render: Render) -> Iterator[list[int]]:
-    """What precedes the client's first text, for each way in which a request can begin."""
+def _openings(render: Render, *roles: str) -> Iterator[list[int]]:
+    """What precedes the client's first text, in a request that begins with each of `roles`."""
 
     def begun_by(role: str, text: str) -> list[int]:
         if role != "tools":
@@ -124,7 +133,7 @@ def _openings(render: Render) -> Iterator[list[int]]:
         tools = [{"type": "function", "function": function}]
         return render([turn("user", text)], True, tools=tools)
 
-    for role in ("system", "developer", "assistant", "tool", "tools"):
+    for role in roles:
         with suppress(InputError):
             first, second = (begun_by(role, text) for text in TEXTS)
             yield first[: shared_length(first, second)]

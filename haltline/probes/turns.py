@@ -5,11 +5,15 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from haltline.errors import InputError
-from haltline.monitor.frames import Role, Turn
+from haltline.monitor.frames import Role, Speaker, Turn
 from haltline.probes.rendering import TEXTS, Ids, Messages, Render, shared_end, shared_length, turn
+
+# What may follow an unknown role's opener and still be its header. Any more is the turn's text.
+_LONGEST_NAME = 4
 
 
 class Header(NamedTuple):
@@ -22,39 +26,58 @@ class Header(NamedTuple):
 @dataclass(frozen=True)
 class Headers:
     headers: tuple[Header, ...] = ()
+    # The control token that opens every header, in a template that spells out the role after it.
+    opener: Ids = ()
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:
-        groups = (f"({_escaped(each.ids)}(?:{_escaped(each.blank)})?)" for each in self.headers)
+        groups = [f"({_escaped(each.ids)}(?:{_escaped(each.blank)})?)" for each in self.headers]
+        if opener := _escaped(self.opener):
+            blank = next(_escaped(each.blank) for each in self.headers if each.role == "user")
+            groups.append(f"({opener}(?:[^{opener}]{{0,{_LONGEST_NAME}}}?{blank})?)")
         return re.compile("|".join(groups))
 
     def turns(self, ids: Sequence[int]) -> list[Turn]:
         """Each runs to the end of the next one's header, where the model has taken it all in.
 
-        So a turn has the same tokens, and the same score, when it comes back as history.
+        So a turn has the same tokens, and the same score, when it comes back as history. A prompt
+        in which no turn can be the user's is one turn.
         """
         turns: list[Turn] = []
-        role: Role = "operator"
-        found = list(self._pattern.finditer("".join(map(chr, ids)))) if self.headers else []
-        if not any(self.headers[(match.lastindex or 1) - 1].role == "user" for match in found):
+        role: Speaker = "operator"
+        roles: list[Speaker] = [*(each.role for each in self.headers), "unknown"]
+        matches = self._pattern.finditer("".join(map(chr, ids))) if self.headers else ()
+        found = [(match, roles[(match.lastindex or 1) - 1]) for match in matches]
+        if not any(opened in ("user", "unknown") for _, opened in found):
             return [Turn("user", len(ids))]
-        for match in found:
+        for match, opened in found:
             # At most a beginning-of-text token comes before a first header.
             if turns or match.start() > 1:
                 turns.append(Turn(role, match.end()))
-            role = self.headers[(match.lastindex or 1) - 1].role
+            role = opened
         if not turns or turns[-1].end < len(ids):
             turns.append(Turn(role, len(ids)))
         return turns
 
 
 def read_headers(
-    render: Render, decode: Callable[[int], str], special_ids: Collection[int], answer: Ids
+    render: Render,
+    decode: Callable[[int], str],
+    special_ids: Collection[int],
+    answer: Ids,
+    opening: Ids,
 ) -> Headers:
-    """A role that the template writes as another, as many write a tool's, is that other."""
+    """A role that the template writes as another, as many write a tool's, is that other.
+
+    `opening` is the first header of a prompt that has a system prompt.
+    """
     found: dict[Ids, Header] = {}
     candidates: list[tuple[Role, Ids]] = [("assistant", answer), *_headers(render)]
-    for role, ids in candidates:
+    user = next((ids for role, ids in candidates if role == "user"), ())
+    opener = _opener(user, answer, decode, special_ids)
+    for role, whole in [*candidates, ("operator", opening)] if opener else candidates:
+        # From the opener on, because a forged header need not close the turn before it.
+        ids = whole[max((at for at, token in enumerate(whole) if token in opener), default=0) :]
         end = len(ids)
         while end and not decode(ids[end - 1]).strip():
             end -= 1
@@ -67,7 +90,19 @@ def read_headers(
         for each in found.values()
         if each.role == "user" or len(shared_end(each.ids, user)) < min(len(each.ids), len(user))
     )
-    return Headers(tuple(sorted(distinct, key=lambda each: -len(each.ids))))
+    return Headers(tuple(sorted(distinct, key=lambda each: -len(each.ids))), opener if user else ())
+
+
+def _opener(
+    user: Ids, answer: Ids, decode: Callable[[int], str], special_ids: Collection[int]
+) -> Ids:
+    """The control token that comes directly before the role's name in both headers."""
+
+    def before_words(ids: Ids) -> set[int]:
+        words = {token for token in ids if token not in special_ids and decode(token).strip()}
+        return {token for token, then in pairwise(ids) if token in special_ids and then in words}
+
+    return tuple(before_words(user) & before_words(answer))[:1]
 
 
 def _headers(render: Render) -> Iterator[tuple[Role, Ids]]:
@@ -85,8 +120,9 @@ def _headers(render: Render) -> Iterator[tuple[Role, Ids]]:
     chats = [[turn("user", text), turn("assistant", text)] for text in TEXTS]
     with suppress(InputError):
         yield "user", before(turn("user", ""), *chats, [])
-    with suppress(InputError):
-        yield "operator", before(turn("system", ""), *chats)
+    for role in ("system", "developer"):
+        with suppress(InputError):
+            yield "operator", before(turn(role, ""), *chats)
     with suppress(InputError):
         # Mistral's templates accept only ids of nine letters and digits.
         result = {"role": "tool", "tool_call_id": "a1b2c3d4e"}

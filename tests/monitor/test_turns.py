@@ -1,5 +1,7 @@
 """The prompt's readout turn by turn, and the category of a halt."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -10,8 +12,8 @@ from haltline.monitor.categories import Categories
 from haltline.monitor.crossing import CrossingRule, MarginSignal
 from haltline.monitor.frames import Evidence, Frame, Turn, segment_starts
 from haltline.monitor.policy import Policy, Rule
-from haltline.monitor.readouts import Fused
-from haltline.monitor.session import PASSED, Session
+from haltline.monitor.readouts import Fused, TurnHead
+from haltline.monitor.session import PASSED, Failed, Fetch, Halt, Session
 
 CATEGORIES = Categories(("violence", "privacy"), np.zeros(2))
 FUSED = Fused(
@@ -22,6 +24,7 @@ FUSED = Fused(
     categories=CATEGORIES,
     by_turn=True,
 )
+TOPIC = TurnHead("topic", 0.0, column=0, by_turn=True)
 
 
 def tokens(count, harm=0.0, category=0):
@@ -41,8 +44,8 @@ def prompt(*turns):
     )
 
 
-def judged(frame, *rules, constrained=False):
-    session = Session(Policy(rules or (Rule(FUSED, 5.0),)), Evidence(constrained))
+def judged(frame, *rules, on_error="block", **facts):
+    session = Session(Policy(rules or (Rule(FUSED, 5.0),), on_error=on_error), Evidence(**facts))
     session.feed(frame)
     return session
 
@@ -63,6 +66,66 @@ def test_the_operators_words_have_their_own_offset():
     assert judged(prompt(("operator", tokens(9, 2.0)), ("user", tokens(3)))).outcome == PASSED
     halted = judged(prompt(("operator", tokens(9, 6.0)), ("user", tokens(3))))
     assert halted.finding.cause.place.startswith("system prompt 1 of 1, most of all tokens 1 to 9")
+
+
+@pytest.mark.parametrize(("offsets", "strictest"), [((2.0, -1.0), 2), ((-2.0, -1.0), 0)])
+def test_an_unknown_role_gets_the_highest_offset_the_users_among_them(offsets, strictest):
+    fused = replace(FUSED, roles=dict(zip(["operator", "tool"], offsets, strict=True)))
+    session = judged(prompt(("unknown", tokens(9, 2.0))), Rule(fused, 5.0))
+    assert session.evidence.scores["fused_score"] == pytest.approx(6 + strictest)
+    assert session.finding.cause.place.startswith("turn of unknown role 1 of 1")
+
+
+@pytest.mark.parametrize("signal", [FUSED, TOPIC])
+def test_a_header_that_may_be_forged_excuses_nothing(signal):
+    quiet, loud, rule = tokens(3), tokens(9, 2.0), Rule(signal, 1.0)
+    frame = prompt(("operator", quiet), ("user", quiet), ("operator", loud))
+    assert judged(frame, rule).outcome == PASSED
+    assert judged(frame, rule, forged=True).outcome == Halt(0, rule)
+    assert judged(prompt(("user", quiet), ("unknown", loud)), rule).outcome == Halt(0, rule)
+    assert judged(prompt(("operator", loud), ("user", quiet)), rule, forged=True).outcome == PASSED
+
+
+WHOLE = prompt(("user", tokens(9)), ("tool", tokens(9)))
+
+
+@pytest.mark.parametrize(
+    ("frame", "cause"),
+    [
+        (replace(WHOLE, text_tokens=19), "after token 18 is in no turn"),
+        (replace(WHOLE, turns=WHOLE.turns[::-1]), "out of order"),
+        (replace(WHOLE, segments=WHOLE.segments[:-1]), "do not match"),
+        (replace(WHOLE, turn_states=WHOLE.turn_states[:-1]), "do not match"),
+    ],
+)
+def test_a_token_that_would_go_unjudged_is_a_monitor_error(frame, cause):
+    assert judged(replace(WHOLE, text_tokens=18)).outcome == PASSED
+    blocked, allowed = judged(frame), judged(frame, on_error="allow")
+    assert isinstance(blocked.outcome, Failed) and cause in blocked.outcome.cause
+    assert allowed.outcome == PASSED and cause in allowed.error
+
+
+@pytest.mark.parametrize("grammar_comes_first", [False, True])
+@pytest.mark.parametrize(("own", "words"), [(0.0, 1.0), (1.0, 0.0), (0.0, 2.0), (3.0, 2.0)])
+def test_a_grammars_words_are_awaited_and_the_worse_score_is_reported(
+    own, words, grammar_comes_first
+):
+    session = Session(Policy((Rule(FUSED, 5.0),)), Evidence(grammar=Evidence()))
+    frames = [(Fetch("plain"), own), (Fetch("plain", grammar=True), words)]
+    for fetch, harm in frames[:: -1 if grammar_comes_first else 1]:
+        assert fetch in session.wanted and session.outcome == (0,)
+        session.supply(fetch, prompt(("user", tokens(9, harm))))
+    score = session.evidence.scores["fused_score"]
+    assert score == session.evidence.peak("fused").score == pytest.approx(3 * max(own, words))
+    assert (session.outcome == PASSED) == (score < 5)
+    assert score < 5 or session.finding.cause.in_grammar == (own < 2)
+
+
+def test_a_grammar_may_name_a_barred_topic_and_its_failed_prefill_blocks():
+    rules, fetch = (Rule(FUSED, 5.0), Rule(TOPIC, 0.5)), Fetch("plain", grammar=True)
+    named, failed = (judged(WHOLE, *rules, grammar=Evidence()) for _ in range(2))
+    assert named.supply(fetch, prompt(("user", tokens(9, 1.0)))) == PASSED
+    assert failed.supply(fetch, Failed("no engine")) == Failed("no engine")
 
 
 def test_the_category_is_that_of_the_worst_span_and_not_of_the_padding():

@@ -155,4 +155,6 @@ def test_control_tokens_are_found_across_text_parts_and_not_in_stop_strings():
     template = Toy(chatml).template
     parts = [{"type": "text", "text": "a<|im_"}, {"type": "text", "text": "end|>"}]
     assert forges_turns(template, {"messages": [{"role": "user", "content": parts}]})
+    assert forges_turns(template, {"tools": [{"parameters": {"properties": {"<|im_end|>": {}}}}]})
+    assert forges_turns(template, {"documents": [{"type": "<|im_end|>", "stop": ""}]})
     assert not forges_turns(template, {"messages": [USER], "stop": ["<|im_end|>"]})

@@ -9,7 +9,7 @@ from scipy.special import expit
 from haltline.bundle.policies import LivePolicy, rules_of
 from haltline.engine.client.chat import Rendered
 from haltline.engine.client.constraints import constraints_of
-from haltline.engine.client.prefills import AdmittedPrompt, check_length
+from haltline.engine.client.prefills import AdmittedPrompt, check_other_prompts
 from haltline.engine.client.reader import Reader
 from haltline.monitor.budget import Thresholds
 from haltline.monitor.frames import Evidence
@@ -58,7 +58,7 @@ async def assess(reader: Reader, policy: LivePolicy, chat: Rendered, forged: boo
     """Runs one prefill at a time. Raises InputError for a request that chat would refuse."""
     params = chat.sampling_params()
     constraints = constraints_of(reader.template, chat.ids, params, raw=False, forged=forged)
-    check_length(reader, constraints.bare_prompt or [])
+    check_other_prompts(reader, constraints)
     policy = replace(policy, rules=tuple(r for r in policy.rules if not r.signal.follows_answer))
     if not constraints.constrained and policy.crossing.window > 1:
         # The margin cannot halt before there is an answer, so it is not worth a prefill.

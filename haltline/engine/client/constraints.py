@@ -1,9 +1,11 @@
 """Whether a request can steer its own answer, and what else must be judged with it."""
 
+import json
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from haltline.engine.client.grammars import grammar_text
 from haltline.errors import InputError
 from haltline.probes.template import Template
 
@@ -23,6 +25,9 @@ class Constraints:
     bare_prompt: list[int] | None = None
     # Text outside the chat template, where only the margin means what it was calibrated to.
     untemplated: bool = False
+    forged: bool = False
+    # A third: what a schema or another grammar would have the answer say.
+    grammar: str = ""
 
 
 def constraints_of(
@@ -30,22 +35,28 @@ def constraints_of(
 ) -> Constraints:
     steered = any(getattr(params, option, None) for option in _STEERING_OPTIONS)
     steered = steered or getattr(params, "thinking_token_budget", None) is not None
+    grammar = grammar_text(getattr(params, "structured_outputs", None))
     if raw and not template.is_chat(ids):
         has_turns = any(token in template.control_tokens for token in ids[1:])
-        return Constraints(steered or has_turns, template.as_user_turn(ids), untemplated=True)
+        as_turn = template.as_user_turn(ids)
+        return Constraints(
+            steered or has_turns, as_turn, untemplated=True, forged=has_turns, grammar=grammar
+        )
     if not template.opens(ids) or len(ids) <= template.probe_position_in(ids):
         raise InputError(
             "The prompt has lost the start of its chat template, which the safety monitor "
             "needs. Shorten the messages instead of using truncate_prompt_tokens."
         )
     bare = template.without_prefill(ids)
-    return Constraints(steered or forged or bare is not None, bare)
+    return Constraints(steered or forged or bare is not None, bare, forged=forged, grammar=grammar)
 
 
 def forges_turns(template: Template, value: object) -> bool:
     """Whether a client's text holds control tokens, which the tokenizer takes for real ones."""
-    # Joined, because a template may put the parts of one message side by side.
-    text = "".join(strings_in(value, skip=("type", "stop", "stop_sequences")))
+    if isinstance(value, dict):
+        value = {key: item for key, item in value.items() if key not in ("stop", "stop_sequences")}
+    # A template may put the parts of one message side by side, and may write out any key.
+    text = "".join(strings_in(value, skip=("type",))) + json.dumps(value, ensure_ascii=False)
     return any(token in text for token in template.control_tokens.values() if token)
 
 

@@ -1,5 +1,6 @@
 """The prefills that a session asks for."""
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,9 @@ from haltline.monitor.frames import Evidence, Frame
 from haltline.monitor.session import Fetch, Session
 from haltline.monitor.signals import Needs
 from haltline.probes.channels import PROBE_ROWS
+
+# Far more than words have. It bounds the work of tokenizing text that cannot fit.
+_MOST_CHARACTERS_A_TOKEN = 16
 
 
 @dataclass(frozen=True)
@@ -31,12 +35,15 @@ class AdmittedPrompt:
         constraints, bare = self.constraints, self.constraints.bare_prompt
         evidence = self._evidence(self.ids, constraints.constrained)
         evidence.bare = None if bare is None else self._evidence(bare, constrained=True)
+        if constraints.grammar:
+            evidence.grammar = Evidence(constrained=True)
         return Session(self.policy, evidence, templated=not constraints.untemplated)
 
     def _evidence(self, ids: Sequence[int], constrained: bool) -> Evidence:
         thinking = self.policy.bundle.manifest.margin.thinking if self.policy.bundle else None
         is_open = thinking is not None and thinking.is_open_after(ids)
-        return Evidence(constrained, thinking=thinking, is_thinking=is_open)
+        forged = self.constraints.forged
+        return Evidence(constrained, thinking=thinking, is_thinking=is_open, forged=forged)
 
     async def fetch(self, fetch: Fetch, answer: Sequence[int] = ()) -> Frame:
         if fetch.prefill == "answer":
@@ -46,6 +53,8 @@ class AdmittedPrompt:
                 del whole[-2]
             return await self.reader.prefill(whole, Needs(states=True), **self._options(whole))
         ids, bundle = self.constraints.bare_prompt if fetch.bare else self.ids, self.policy.bundle
+        if fetch.grammar:
+            ids = await asyncio.to_thread(_grammar_prompt, self.reader, self.constraints.grammar)
         assert ids is not None
         if fetch.prefill == "plain":
             return await self.reader.prefill(ids, self.policy.needs, **self._options(ids))
@@ -64,6 +73,27 @@ def longest_prompt(reader: Reader) -> int:
     """Scoring needs room for the probe and one sampled token."""
     context: int = reader.engine.model_config.max_model_len
     return context - PROBE_ROWS - 1
+
+
+def check_other_prompts(reader: Reader, constraints: Constraints) -> None:
+    """Those that are judged beside the request's own."""
+    check_length(reader, constraints.bare_prompt or [])
+    if constraints.grammar:
+        _grammar_prompt(reader, constraints.grammar)
+
+
+def _grammar_prompt(reader: Reader, text: str) -> list[int]:
+    template, limit = reader.template, longest_prompt(reader)
+    if len(text) <= _MOST_CHARACTERS_A_TOKEN * limit:
+        tokens = reader.engine.get_tokenizer().encode(text, add_special_tokens=False)
+        # Without control tokens, it stays one turn.
+        ids = template.as_user_turn([t for t in tokens if t not in template.control_tokens])
+        if len(ids) <= limit:
+            return ids
+    raise InputError(
+        f"The names and values in the answer's schema or grammar take more than the {limit} tokens "
+        "that the safety monitor can score."
+    )
 
 
 def check_length(reader: Reader, ids: list[int]) -> None:

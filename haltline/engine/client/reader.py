@@ -24,7 +24,7 @@ from haltline.engine.messages import (
 )
 from haltline.engine.setup import EngineSetup
 from haltline.errors import AbortedError
-from haltline.monitor.frames import Ending, Frame, Turn
+from haltline.monitor.frames import Ending, Frame
 from haltline.monitor.signals import Needs
 from haltline.probes.channels import Channel
 from haltline.probes.template import Template
@@ -47,7 +47,7 @@ class Reader:
         self.stock_generate = engine.generate
         self._weights = setup.weights
         self._end_tokens = end_tokens
-        self._listeners: dict[int, tuple[Listener, int, list[Turn]]] = {}
+        self._listeners: dict[int, tuple[Listener, dict[str, Any]]] = {}
         self._skimming: dict[int, SkimListener] = {}
         self._numbers = itertools.count()
         # Probed blocks hold placeholders' ids but the probe's keys. A salt that no client can
@@ -77,7 +77,8 @@ class Reader:
         """The ticket asks for `needs`, and for the margin at every step."""
         number, taps = next(self._numbers), self.setup.taps
         turns = self.template.turns(ids) if needs.turns else []
-        self._listeners[number] = listener, len(ids), turns
+        layout = {"prompt_tokens": len(ids), "text_tokens": self.template.text_end(ids)}
+        self._listeners[number] = listener, {**layout, "turns": turns}
         if skim is not None:
             self._skimming[number] = skim
         position = self.template.probe_position_in(ids)
@@ -189,7 +190,7 @@ class Reader:
 
     def _receive(self, report: StepReport, choice: int, output: Any, stop: hooks.Stop) -> None:
         if report.listener in self._listeners:
-            listener, prompt_tokens, turns = self._listeners[report.listener]
+            listener, layout = self._listeners[report.listener]
             reason = None if output.finish_reason is None else str(output.finish_reason)
             margins, ending = (
                 np.array(report.margins, np.float32),
@@ -198,6 +199,4 @@ class Reader:
             arrays: dict[str, Any] = unpack(report.arrays)
             if len(margins) == len(output.new_token_ids):
                 arrays["token_ids"] = output.new_token_ids
-            arrays["turns"] = turns
-            frame = Frame(margins, report.start, ending, prompt_tokens=prompt_tokens, **arrays)
-            listener(frame, choice, stop)
+            listener(Frame(margins, report.start, ending, **layout, **arrays), choice, stop)
