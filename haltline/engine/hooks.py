@@ -36,10 +36,16 @@ request id, and cannot reach the API process.
                 AsyncLLM.generate                                     hold back
                 AsyncLLM.shutdown, ._client_count (client/drain.py)   drain
                 AsyncLLM.check_admission                              let extra prefills in
-                AsyncLLM.check_admission (client/reservations.py)     keep a place in the queue
+    client/reservations.py
+                AsyncLLM.check_admission, .admission_stats,
+                OutputProcessor.add_request                           keep a place in the queue
+    startup/launch.py
+                api_server.entry.setup_server                         exit on a signal
 """
 
 import json
+import multiprocessing
+import signal
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -70,6 +76,7 @@ def install() -> None:
             # clients still cannot send tensors.
             wrapper.vllm_config.model_config.enable_prompt_embeds = True
         original(wrapper)
+        _ignore_ctrl_c()
         if setup is not None:
             # The worker's and not the runner's, whose allocations a deep sleep discards. It still
             # comes before vLLM measures the memory that is left for its cache.
@@ -87,6 +94,13 @@ def install() -> None:
     def init_scheduler(original: Wrapper, scheduler: Any, *args: Any, **kwargs: Any) -> None:
         original(scheduler, *args, **kwargs)
         tap_scheduler(scheduler)
+        _ignore_ctrl_c()
+
+
+def _ignore_ctrl_c() -> None:
+    """A terminal signals the whole process group. The parent stops this one, after the drain."""
+    if multiprocessing.parent_process() is not None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def _load(tap: WorkerTap, config: dict[str, Any]) -> None:
