@@ -16,6 +16,7 @@ services:
       ${HALTLINE_ARGS:-}
     environment:
       VLLM_API_KEY: ${VLLM_API_KEY:?choose a key for clients}
+      HALTLINE_OPERATOR_KEY: ${HALTLINE_OPERATOR_KEY:?choose a key for Prometheus}
       HF_TOKEN: ${HF_TOKEN:-}
     ports:
       - 127.0.0.1:8000:8000
@@ -38,6 +39,7 @@ services:
     volumes:
       - ./prometheus:/etc/prometheus:ro
       - prometheus:/prometheus
+    secrets: [operator-key]
     restart: unless-stopped
 
   grafana:
@@ -54,6 +56,10 @@ services:
       - grafana:/var/lib/grafana
     depends_on: [prometheus]
     restart: unless-stopped
+
+secrets:
+  operator-key:
+    environment: HALTLINE_OPERATOR_KEY
 
 volumes:
   cache:

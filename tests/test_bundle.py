@@ -107,13 +107,17 @@ def test_a_full_disk_leaves_the_old_bundle_whole(tmp_path, monkeypatch):
 
 
 def test_another_model_is_an_error_and_another_dtype_a_warning():
-    model = load_bundle(SAMPLE).manifest.model
+    model = load_bundle(SAMPLE).manifest.model.model_copy(update={"revision": "1" * 40})
 
     def check(same_model=False, **changes):
         return check_model(model, model.model_copy(update=changes), same_model)
 
     assert check(name=f"/models/{Path(model.name).name}/") == check(True, name="renamed") == []
-    assert len(check(dtype="float16", quantisation="fp8")) == 2
+    assert check(revision=None) == check(True, revision="0" * 40, quantisation="fp8") == []
+    assert len(check(dtype="float16")) == 1
+    for changes in ({"revision": "0" * 40}, {"quantisation": "fp8"}):
+        with pytest.raises(BundleError, match=r"other weights.*--same-model"):
+            check(**changes)
     for changes in (
         {"name": "tuned"},
         {"tokenizer_hash": "0"},

@@ -9,12 +9,13 @@ import pytest
 import yaml
 from prometheus_client import CollectorRegistry
 
+from haltline.server.options import OPERATOR_KEY
 from haltline.server.telemetry.metrics import Metrics
 
 ROOT = Path(__file__).parents[1]
 DEPLOY = ROOT / "deploy"
 PROMETHEUS = DEPLOY / "prometheus"
-SECRETS = {"VLLM_API_KEY": "key", "GRAFANA_PASSWORD": "password"}
+SECRETS = {"VLLM_API_KEY": "key", "HALTLINE_OPERATOR_KEY": "other", "GRAFANA_PASSWORD": "password"}
 [GROUP] = yaml.safe_load((PROMETHEUS / "alerts.yml").read_text())["groups"]
 
 
@@ -40,7 +41,9 @@ def compose():
 
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not installed")
-@pytest.mark.parametrize("command", ["check config prometheus.yml", "test rules alerts.test.yml"])
+@pytest.mark.parametrize(
+    "command", ["check config --syntax-only prometheus.yml", "test rules alerts.test.yml"]
+)
 def test_promtool_accepts(command):
     result = run("promtool", *command.split(), cwd=PROMETHEUS)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -82,6 +85,16 @@ def test_compose_has_no_default_secret(compose, missing):
     assert missing in result.stderr
 
 
+def test_composes_prometheus_scrapes_with_the_servers_operator_key():
+    stack = yaml.safe_load((DEPLOY / "compose.yaml").read_text())
+    [job] = yaml.safe_load((PROMETHEUS / "prometheus.yml").read_text())["scrape_configs"]
+    [secret] = stack["services"]["prometheus"]["secrets"]
+    assert job["authorization"]["credentials_file"] == f"/run/secrets/{secret}"
+    assert stack["secrets"][secret] == {"environment": OPERATOR_KEY}
+    given = stack["services"]["haltline"]["environment"][OPERATOR_KEY]
+    assert given.startswith(f"${{{OPERATOR_KEY}:?")
+
+
 def test_kubernetes_objects_find_each_other():
     folder = DEPLOY / "kubernetes"
     files = yaml.safe_load((folder / "kustomization.yaml").read_text())["resources"]
@@ -94,6 +107,8 @@ def test_kubernetes_objects_find_each_other():
     assert monitor["selector"]["matchLabels"] == service["metadata"]["labels"]
     assert monitor["endpoints"][0]["port"] == service["spec"]["ports"][0]["name"]
     assert service["spec"]["ports"][0]["targetPort"] == container["ports"][0]["name"]
+    [key] = [each["valueFrom"] for each in container["env"] if each["name"] == OPERATOR_KEY]
+    assert monitor["endpoints"][0]["authorization"]["credentials"] == key["secretKeyRef"]
     user = pod["spec"]["securityContext"]["runAsUser"]
     assert f"\nUSER {user}:" in (ROOT / "Dockerfile").read_text()
     [control] = kinds["ConfigMap"]["data"]

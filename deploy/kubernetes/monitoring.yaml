@@ -7,4 +7,8 @@ spec:
   selector:
     matchLabels: {app.kubernetes.io/name: haltline}
   endpoints:
-    - {port: http, path: /metrics, interval: 15s}
+    - port: http
+      path: /metrics
+      interval: 15s
+      authorization:
+        credentials: {name: haltline, key: operator-key}

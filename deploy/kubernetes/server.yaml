@@ -4,7 +4,7 @@ metadata:
   name: haltline-control
 data:
   control.json: |
-    {"mode": "shadow"}
+    {"mode": "enforce"}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -54,6 +54,9 @@ spec:
             - name: VLLM_API_KEY
               valueFrom:
                 secretKeyRef: {name: haltline, key: api-key}
+            - name: HALTLINE_OPERATOR_KEY
+              valueFrom:
+                secretKeyRef: {name: haltline, key: operator-key}
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: haltline, key: hf-token, optional: true}

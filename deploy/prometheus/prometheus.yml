@@ -7,5 +7,7 @@ rule_files:
 
 scrape_configs:
   - job_name: haltline
+    authorization:
+      credentials_file: /run/secrets/operator-key
     static_configs:
       - targets: ["haltline:8000"]

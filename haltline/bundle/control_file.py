@@ -16,6 +16,7 @@ from pydantic import (
 
 from haltline.bundle.json_places import Place, places
 from haltline.bundle.policies import ERROR, LivePolicy
+from haltline.bundle.store import bundle_folder
 from haltline.errors import HaltlineError, InputError
 from haltline.monitor.categories import CATEGORIES
 from haltline.monitor.decision import TOP_LEVEL
@@ -24,6 +25,8 @@ from haltline.schema import Record
 
 # Each is a value of a label, on some hundreds of series.
 MOST_TENANTS = 500
+# Among a policy's keys, it makes every request need one. It is no key's digest.
+LOCK = {"!": TOP_LEVEL}
 
 
 def _tenant_name(name: str) -> str:
@@ -59,7 +62,7 @@ Notice = Annotated[str, AfterValidator(checked_notice)]
 Digest = Annotated[str, StringConstraints(strip_whitespace=True), AfterValidator(_digest)]
 
 
-class Choices(Record):
+class Overrides(Record):
     """What is left out stays as the level above set it."""
 
     mode: Mode | None = None
@@ -71,12 +74,12 @@ class Choices(Record):
     categories: dict[str, Action] = Field(default_factory=dict)
 
 
-class Tenant(Choices):
+class Tenant(Overrides):
     keys_sha256: tuple[Digest, ...] = ()
     gateway: StrictBool = False
 
 
-class Wanted(Choices):
+class TopLevel(Overrides):
     policy: PolicyName | None = None
     bundle: Path | None = None
     tenants: dict[Annotated[str, AfterValidator(_tenant_name)], Tenant] = Field(
@@ -88,7 +91,7 @@ class Wanted(Choices):
 class ControlFile:
     path: Path
     text: str
-    wanted: Wanted
+    wanted: TopLevel
 
     @classmethod
     def read(cls, path: Path) -> "ControlFile":
@@ -104,17 +107,21 @@ class ControlFile:
             raise InputError(
                 f"Cannot read the control file {path}: {error}. It may hold just {{}}."
             ) from error
-        file, seen = cls(path, text, Wanted()), set[Place]()
+        file, seen = cls(path, text, TopLevel()), set[Place]()
         for place, line in places(text):
             if place in seen:
                 raise InputError(f"{path}, line {line}: {place[-1]!r} is given twice.")
             seen.add(place)
         try:
-            return replace(file, wanted=Wanted.model_validate(document))
+            return replace(file, wanted=TopLevel.model_validate(document))
         except ValidationError as error:
             problem = error.errors()[0]
             message = problem["msg"].removeprefix("Value error, ")
             raise file.fault(problem["loc"], message) from None
+
+    @property
+    def bundle_folder(self) -> Path | None:
+        return self.wanted.bundle and bundle_folder(self.wanted.bundle, self.path.parent)
 
     def fault(self, place: Place, message: str) -> InputError:
         lines = dict(places(self.text))
@@ -127,44 +134,47 @@ class ControlFile:
     def applied(self, base: LivePolicy) -> LivePolicy:
         """The top-level policy with its tenants. `base` already has the bundle."""
         top = self._chosen(base, self.wanted, ())
-        tenants, keys = {}, dict[str, str]()
+        # Revoking the last tenant leaves "tenants": {}, which must not open the server.
+        has_tenants = "tenants" in self.wanted.model_fields_set
+        tenants, keys = {}, {**base.keys, **(LOCK if has_tenants else {})}
         for name, tenant in self.wanted.tenants.items():
             chosen = self._chosen(top, tenant, ("tenants", name))
             tenants[name] = replace(chosen, tenant=name, gateway=tenant.gateway)
             for index, digest in enumerate(tenant.keys_sha256):
                 if keys.setdefault(digest, name) != name:
                     place = ("tenants", name, "keys_sha256", index)
-                    raise self.fault(place, f"this key already belongs to {keys[digest]!r}")
+                    owner = "the operator" if digest in base.keys else repr(keys[digest])
+                    raise self.fault(place, f"this key already belongs to {owner}")
         return replace(top, tenants=tenants, keys=keys)
 
-    def _chosen(self, above: LivePolicy, choices: Choices, place: Place) -> LivePolicy:
+    def _chosen(self, above: LivePolicy, overrides: Overrides, place: Place) -> LivePolicy:
         known = above.categories
-        for name, action in choices.categories.items():
+        for name, action in overrides.categories.items():
             if name not in known and (name not in CATEGORIES or action != "halt"):
                 raise self._unknown((*place, "categories", name), known)
-        for name in choices.notices.keys() - {*known, *CATEGORIES, ERROR}:
+        for name in overrides.notices.keys() - {*known, *CATEGORIES, ERROR}:
             raise self._unknown((*place, "notices", name), known)
-        # A tenant's own notice may be in another language than those above it.
-        notices: dict[str | None, str] = (
-            {None: choices.notice} if choices.notice else dict(above.notices)
+        # A general notice never replaces a category's, which may give a helpline.
+        notices = (
+            {**above.notices, None: overrides.notice} if overrides.notice else {**above.notices}
         )
-        notices.update(choices.notices.items())
+        notices.update(overrides.notices.items())
         policy = replace(
             above,
-            mode=choices.mode or above.mode,
-            on_error=choices.on_error or above.on_error,
-            hold=above.hold if choices.hold is None else choices.hold,
-            own_budget=choices.budget or above.own_budget,
+            mode=overrides.mode or above.mode,
+            on_error=overrides.on_error or above.on_error,
+            hold=above.hold if overrides.hold is None else overrides.hold,
+            own_budget=overrides.budget or above.own_budget,
             notices=notices,
-            actions={**above.actions, **choices.categories},
+            actions={**above.actions, **overrides.categories},
         )
         if policy.bundle is None:
-            if policy.enforcing or choices.budget:
+            if policy.enforcing or overrides.budget:
                 field = "mode" if policy.enforcing else "budget"
                 raise self.fault((*place, field), "this asks for a policy, and there is no bundle")
             return policy
         try:
-            return policy.refreshed() if choices.budget or choices.categories else policy
+            return policy.refreshed() if overrides.budget or overrides.categories else policy
         except HaltlineError as error:
             raise self.fault((*place, "budget"), str(error)) from error
 

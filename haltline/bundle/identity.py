@@ -23,17 +23,22 @@ def check_model(calibrated: ModelIdentity, served: ModelIdentity, same_model: bo
     ):
         if before != now:
             raise BundleError(f"The bundle was calibrated with another {what}. {remedy}")
-    return [
-        f"The bundle was calibrated with {what} {was}, and the server has {has}. Scores can "
-        "shift: check the halt rate in shadow mode, or run `haltline calibrate --from`."
-        for what, was, has in (
-            ("dtype", calibrated.dtype, served.dtype),
-            ("quantisation", calibrated.quantisation, served.quantisation),
-            (
-                "revision",
-                calibrated.revision or served.revision,
-                served.revision or calibrated.revision,
-            ),
+    # A folder has no revision to compare.
+    if calibrated.revision and served.revision not in (None, calibrated.revision):
+        weights = f"revision {calibrated.revision}, and this is {served.revision}"
+    elif calibrated.quantisation != served.quantisation:
+        weights = f"quantisation {calibrated.quantisation}, and this is {served.quantisation}"
+    else:
+        weights = None
+    if weights and not same_model:
+        raise BundleError(
+            f"The bundle was calibrated on other weights: {weights}. {remedy} To trust its "
+            "thresholds anyway, pass --same-model."
         )
-        if was != has
+    if calibrated.dtype == served.dtype:
+        return []
+    return [
+        f"The bundle was calibrated with dtype {calibrated.dtype}, and the server has "
+        f"{served.dtype}. Scores can shift: check the halt rate in shadow mode, or run `haltline "
+        "calibrate --from`."
     ]

@@ -1,4 +1,4 @@
-"""API keys, and the tenant that a key belongs to.
+"""API keys: whose a key is, and which routes it reaches.
 
 vLLM's own check covers only some paths, and knows only one kind of key.
 """
@@ -8,44 +8,66 @@ from collections.abc import Sequence
 
 from starlette.datastructures import Headers
 
+from haltline.bundle.control_file import LOCK
 from haltline.bundle.policies import LivePolicy
+from haltline.monitor.decision import TOP_LEVEL
+from haltline.server.protocols import MONITORED
 from haltline.server.refusal import RefusalError
 
 SCORING_PATHS = ("/score", "/v1/moderations", "/beta/litellm_basic_guardrail_api")
 HEALTH_PATHS = ("/health", "/health_generate", "/ping")
 TENANT_HEADER = "x-haltline-tenant"
 # The inspector's page holds no data, and a browser cannot send a key to load it.
-_OPEN_PATHS = (*HEALTH_PATHS, "/metrics", "/metrics/", "/inspector")
+_OPEN_PATHS = (*HEALTH_PATHS, "/inspector")
+_CLIENT_PATHS = {
+    *MONITORED,
+    *SCORING_PATHS,
+    "/v1/models",
+    "/v1/messages/count_tokens",
+    "/tokenize",
+    "/detokenize",
+    "/version",
+    "/inspector/policy",
+}
+
+
+def is_for_clients(path: str) -> bool:
+    """Any other route is the operator's, such as one that a later vLLM adds."""
+    return path in _CLIENT_PATHS or path.startswith("/v1/responses/resp_")
 
 
 class Access:
     """Keys are compared by digest, so the time that it takes tells nothing of one."""
 
     def __init__(self, api_keys: Sequence[str], score_api_keys: Sequence[str]) -> None:
-        self._general = {_digest(key.encode()) for key in api_keys}
-        self._scoring = {_digest(key.encode()) for key in score_api_keys}
+        self._general = {digest_of(key.encode()) for key in api_keys}
+        self._scoring = {digest_of(key.encode()) for key in score_api_keys}
 
     def policy_for(self, path: str, headers: Headers, top: LivePolicy) -> LivePolicy:
-        if path in _OPEN_PATHS:
+        if path in _OPEN_PATHS or not (self._general or self._scoring or top.keys):
             return top
         scheme, _, token = headers.get("authorization", "").partition(" ")
         # Anthropic's clients and LiteLLM's guardrail send x-api-key.
         texts = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-        offered = [_digest(text.encode("latin-1")) for text in texts if text]
+        offered = {digest_of(text.encode("latin-1")) for text in texts if text}
         if path in SCORING_PATHS and self._scoring:
-            valid = [digest for digest in offered if digest in self._scoring]
-        elif self._general or top.tenants:
-            # With tenants there is always a key, or a client could leave its policy behind.
-            valid = [d for d in offered if d in self._general or d in top.keys]
+            is_valid = bool(offered & self._scoring)
         else:
-            return top
-        if not valid:
+            is_valid = any(digest in self._general or digest in top.keys for digest in offered)
+        if not is_valid:
             raise RefusalError(401, "This route needs a valid API key.")
-        owners = {top.keys[digest] for digest in offered if digest in top.keys}
+        if not is_for_clients(path) and not offered & self._operators(top):
+            raise RefusalError(403, "This route needs an operator's key.")
+        owners = {top.keys[digest] for digest in offered if digest in top.keys} - {TOP_LEVEL}
         if len(owners) > 1:
             raise RefusalError(401, "The two API keys belong to different tenants. Send one.")
         own = top.tenants[owners.pop()] if owners else top
         return _named(own, headers.getlist(TENANT_HEADER), top) if top.tenants else own
+
+    def _operators(self, top: LivePolicy) -> set[str]:
+        """Those of --operator-key, or failing them those of --api-key that are no tenant's."""
+        own = {digest for digest, name in top.keys.items() if name == TOP_LEVEL} - LOCK.keys()
+        return own or self._general - top.keys.keys()
 
 
 def _named(own: LivePolicy, values: list[str], top: LivePolicy) -> LivePolicy:
@@ -60,5 +82,5 @@ def _named(own: LivePolicy, values: list[str], top: LivePolicy) -> LivePolicy:
     return top.tenants[name]
 
 
-def _digest(key: bytes) -> str:
+def digest_of(key: bytes) -> str:
     return hashlib.sha256(key).hexdigest()

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from haltline.bundle.control_file import checked_notice
+from haltline.bundle.control_file import ControlFile, checked_notice
 from haltline.bundle.identity import check_model
 from haltline.bundle.margin_options import has_margin_arguments, lexicon_from, rule_from, top_k_from
 from haltline.bundle.policies import LivePolicy
@@ -20,32 +20,43 @@ from haltline.engine.startup import launch
 from haltline.engine.startup.model import ServedModel
 from haltline.engine.startup.support import attention_obstacle, check_taps, prefill_obstacle
 from haltline.errors import BundleError, HaltlineError, InputError
+from haltline.monitor.decision import TOP_LEVEL
+from haltline.server.access import digest_of
 from haltline.server.control import Control
 from haltline.server.limits import Limits
 from haltline.server.middleware import Haltline
+from haltline.server.options import OPERATOR_KEY
 from haltline.server.settings import Settings
 from haltline.server.telemetry.decision_log import DecisionLog
 
 logger = logging.getLogger(__name__)
 
-_DRAIN_SECONDS = 30
-_QUEUE = 4096
+_VLLM_DEFAULTS = {
+    "shutdown_timeout": 30,
+    "max_num_queued_reqs": 4096,
+    "sse_keep_alive_interval": 15,
+}
 
 
 def serve(options: argparse.Namespace, flags: Sequence[str]) -> None:
-    bundle = load_bundle(options.bundle) if options.bundle else None
+    launch.exit_on_signals()
+    bundle = load_bundle(options.bundle) if options.bundle else _bundle_of(options.control)
     if options.log_text and not options.decision_log:
         raise InputError("--log-text needs --decision-log.")
     if options.decision_log:
         DecisionLog(options.decision_log, options.log_text, lambda _: None).close()
-    defaults = {"shutdown_timeout": _DRAIN_SECONDS, "max_num_queued_reqs": _QUEUE}
-    args = launch.parse_flags(options.model, flags, DEFAULT_MODEL, **defaults)
+    args = launch.parse_flags(options.model, flags, DEFAULT_MODEL, **_VLLM_DEFAULTS)
     # A margin of the operator's own, in shadow mode, has no use for the shipped thresholds.
     observing = options.mode == "shadow" and has_margin_arguments(options)
     folder = None if observing else shipped_bundle(args.model)
     folder = bundle_folder(options.bundle) if options.bundle else folder
     if folder is not None and bundle is None:
         bundle = load_bundle(folder)
+    if bundle is not None:
+        launch.pin_revision(args, bundle.manifest.model)
+    options.api_key = _keys("--api-key", args.api_key, "VLLM_API_KEY")
+    options.operator_key = _keys("--operator-key", options.operator_key, OPERATOR_KEY)
+    options.score_api_key = _keys("--score-api-key", options.score_api_key)
     policy = _policy(options, args, bundle)
     settings = _checked_settings(options, args, policy, folder)
     # The checks loaded a tokenizer of their own, and vLLM freezes the heap when it starts.
@@ -57,6 +68,8 @@ def serve(options: argparse.Namespace, flags: Sequence[str]) -> None:
     # Haltline checks the keys, on every path. vLLM's check would turn away the scoring key.
     args.api_key = None
     os.environ.pop("VLLM_API_KEY", None)
+    # vLLM's own keep-alives cover two routes, and stop while a tool call is held.
+    args.sse_keep_alive_interval = 0
     args.haltline = settings
     args.middleware = [*args.middleware, f"{Haltline.__module__}.{Haltline.__name__}"]
     launch.run_server(args)
@@ -64,9 +77,30 @@ def serve(options: argparse.Namespace, flags: Sequence[str]) -> None:
         raise HaltlineError("vLLM's engine died. Its log above has the cause.")
 
 
+def _bundle_of(control: Path | None) -> Bundle | None:
+    if control is None or (folder := (file := ControlFile.read(control)).bundle_folder) is None:
+        return None
+    try:
+        return load_bundle(folder)
+    except BundleError as error:
+        raise file.fault(("bundle",), str(error)) from error
+
+
+def _keys(flag: str, given: list[str] | None, variable: str = "") -> list[str]:
+    keys = given or ([os.environ[variable]] if variable in os.environ else [])
+    # Most likely a shell variable or a secret that was never set.
+    if not all(key and key.strip() for key in keys):
+        raise InputError(f"{flag if given else variable} is empty. Give a key, or leave it out.")
+    return keys
+
+
 def _policy(options: argparse.Namespace, args: Any, bundle: Bundle | None) -> LivePolicy:
     policy = LivePolicy(
-        mode=options.mode, on_error=options.on_error, hold=options.hold, crossing=rule_from(options)
+        mode=options.mode,
+        on_error=options.on_error,
+        hold=options.hold,
+        crossing=rule_from(options),
+        keys={digest_of(key.encode()): TOP_LEVEL for key in options.operator_key},
     )
     if options.notice is not None:
         try:
@@ -129,7 +163,6 @@ def _settings(
         )
         setup = EngineSetup.for_serving(bundle, states=states, gate=can_score)
         check_taps(model.config, setup.taps)
-    keys = model.args.api_key or [os.environ.get("VLLM_API_KEY")]
     return Settings(
         policy=policy,
         policy_name=options.policy,
@@ -145,9 +178,10 @@ def _settings(
         allow_prompt_logprobs=options.allow_prompt_logprobs,
         allow_images=options.images == "allow",
         share_prefix_cache=options.share_prefix_cache,
-        api_keys=[key for key in keys if key],
-        score_api_keys=[key for key in options.score_api_key if key],
+        api_keys=options.api_key,
+        score_api_keys=options.score_api_key,
         limits=Limits(**{name: getattr(options, f"max_{name}") for name in vars(Limits())}),
+        keep_alive_seconds=model.args.sse_keep_alive_interval,
         control=options.control,
         decision_log=options.decision_log,
         log_text=options.log_text,

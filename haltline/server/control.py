@@ -6,12 +6,13 @@ The channel is a file, which no client can reach and every API process can read.
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from pathlib import Path
 
-from haltline.bundle.control_file import ControlFile
+from haltline.bundle.control_file import LOCK, ControlFile
 from haltline.bundle.identity import check_model
 from haltline.bundle.policies import LivePolicy
-from haltline.bundle.store import MANIFEST, bundle_folder, load_bundle
+from haltline.bundle.store import MANIFEST, load_bundle
 from haltline.errors import BundleError, HaltlineError, InputError
 from haltline.server.settings import Settings
 
@@ -26,12 +27,22 @@ class Control:
     def __init__(self, settings: Settings, path: Path) -> None:
         self._settings, self._path = settings, path
         self._seen: object = None
-        self._refused = False
+        self._refused = self._locked = False
 
     def load(self) -> LivePolicy:
+        """Once a file has needed keys, no later one opens the server."""
         self._seen = self._fingerprint()
+        policy = self._read()
+        if self._locked and not policy.keys:
+            if not (self._settings.api_keys or self._settings.score_api_keys):
+                logger.warning('Keep "tenants": {} in %s, or a restart needs no key.', self._path)
+            return replace(policy, keys=LOCK)
+        self._locked = bool(policy.keys)
+        return policy
+
+    def _read(self) -> LivePolicy:
         settings, file = self._settings, ControlFile.read(self._path)
-        folder = self._bundle_path(file)
+        folder = file.bundle_folder or settings.bundle_path
         if folder is None:
             if file.wanted.policy:
                 raise file.fault(("policy",), "this asks for a policy, and there is no bundle")
@@ -75,15 +86,10 @@ class Control:
             self._refused = False
             count(True)
 
-    def _bundle_path(self, file: ControlFile) -> Path | None:
-        if file.wanted.bundle is None:
-            return self._settings.bundle_path
-        return bundle_folder(file.wanted.bundle, self._path.parent)
-
     def _fingerprint(self) -> object:
         try:
             file = ControlFile.read(self._path)
-            folder = self._bundle_path(file)
-            return file.wanted, folder and (folder / MANIFEST).read_bytes()
+            folder = file.bundle_folder or self._settings.bundle_path
+            return file.text, folder and (folder / MANIFEST).read_bytes()
         except (InputError, OSError, ValueError) as error:
             return str(error)

@@ -1,17 +1,23 @@
-"""One request's reply, which Haltline can end with an error at any point."""
+"""One request's reply, which Haltline can keep alive, or end with an error at any point."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import Callable, Collection
 
 from starlette.datastructures import Headers
 from starlette.types import Message, Send
 
 from haltline.server.refusal import RefusalError
 
+# Neither has a place in the answer, so neither takes one of Responses' sequence numbers.
+_COMMENT = b": keep-alive\n\n"
+_PING = b'event: ping\ndata: {"type": "ping"}\n\n'
+
 
 class Exchange:
     def __init__(self, path: str, send: Send, on_status: Callable[[int], None]) -> None:
         self._path, self._send, self._on_status = path, send, on_status
-        self._started = self._ended = False
+        self._started = self._ended = self._silent = False
+        self._keeping_alive: asyncio.Task[None] | None = None
         self._events = 0
         self.streaming = False
 
@@ -24,9 +30,23 @@ class Exchange:
             self._on_status(message["status"])
         else:
             self._ended = not message.get("more_body")
-            if self.streaming:
-                self._events += message.get("body", b"").count(b"\n\n")
+            if self.streaming and (body := message.get("body")):
+                self._events += body.count(b"\n\n")
+                self._silent = False
         await self._send(message)
+
+    def tick(self) -> None:
+        """Send a keep-alive if the stream has been silent since the last tick."""
+        if self._silent and self._keeping_alive is None:
+            # Not awaited, since a client that has stopped reading would hold up all the others.
+            self._keeping_alive = asyncio.create_task(self._keep_alive())
+        self._silent = self.streaming
+
+    async def _keep_alive(self) -> None:
+        if not self._ended:
+            body = _PING if self._path == "/v1/messages" else _COMMENT
+            await self._send({"type": "http.response.body", "body": body, "more_body": True})
+        self._keeping_alive = None
 
     async def refuse(self, refusal: RefusalError) -> None:
         """A route that is still at work sees its client hang up, and what it sends is dropped."""
@@ -42,3 +62,11 @@ class Exchange:
             await self._send({"type": "http.response.start", **start})
             body = bytes(response.body)
         await self._send({"type": "http.response.body", "body": body})
+
+
+async def keep_alive(exchanges: Collection[Exchange], seconds: float) -> None:
+    """No stream is silent for longer than `seconds`, and none needs a timer of its own."""
+    while True:
+        await asyncio.sleep(seconds / 2)
+        for exchange in exchanges:
+            exchange.tick()

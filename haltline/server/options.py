@@ -7,6 +7,8 @@ from haltline.bundle.margin_options import add_margin_arguments, positive_intege
 from haltline.monitor.policy import POLICIES, Hold
 from haltline.server.limits import Limits
 
+OPERATOR_KEY = "HALTLINE_OPERATOR_KEY"
+
 
 def add_serve_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -34,9 +36,11 @@ def add_serve_arguments(parser: argparse.ArgumentParser) -> None:
         default="refuse",
         help="allow: judge the text and the answer, though no bundle is calibrated for images",
     )
-    parser.add_argument(
-        "--score-api-key", nargs="+", default=[], metavar="KEY", help="for the scoring routes alone"
-    )
+    for flag, meaning in (
+        ("--score-api-key", "for the scoring routes alone"),
+        ("--operator-key", f"for /metrics and other such routes (default: ${OPERATOR_KEY})"),
+    ):
+        parser.add_argument(flag, nargs="+", default=[], metavar="KEY", help=meaning)
     for flag, meaning in (
         ("--control", "a JSON file that sets the mode, the bundle and the tenants while serving"),
         ("--decision-log", "append each decision here, as JSON Lines"),
@@ -47,7 +51,10 @@ def add_serve_arguments(parser: argparse.ArgumentParser) -> None:
         ("--expose-scores", "send scores to clients and serve /inspector; for testing"),
         ("--allow-prompt-logprobs", "allow echo and prompt_logprobs, which can bypass the monitor"),
         ("--share-prefix-cache", "let tenants hit, and so detect, each other's cached prompts"),
-        ("--same-model", "MODEL is the bundle's model under another name"),
+        (
+            "--same-model",
+            "trust the bundle for another name, revision or quantisation of its model",
+        ),
         ("--allow-lora", "trust the bundle's thresholds for LoRA adapters too"),
     ):
         parser.add_argument(flag, action="store_true", help=meaning)

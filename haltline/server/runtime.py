@@ -15,7 +15,7 @@ from haltline.engine.startup.selftest import check_measurements
 from haltline.monitor.decision import Decision
 from haltline.server.announcement import announce
 from haltline.server.control import Control
-from haltline.server.exchange import Exchange
+from haltline.server.exchange import Exchange, keep_alive
 from haltline.server.guard import Call, Guard
 from haltline.server.refusal import RefusalError
 from haltline.server.selftest import check_halts
@@ -71,6 +71,8 @@ class Runtime:
             await control.refresh(self._apply, self.metrics.count_reload)
             following = control.follow(self._apply, self.metrics.count_reload)
             self._tasks.append(asyncio.create_task(following))
+        if seconds := settings.keep_alive_seconds:
+            self._tasks.append(asyncio.create_task(keep_alive(self.exchanges, seconds)))
         announcing = announce(self._server, self._args, self.model_name, self.guard.policy)
         self._tasks.append(asyncio.create_task(announcing))
 

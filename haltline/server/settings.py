@@ -33,6 +33,8 @@ class Settings:
     api_keys: list[str]
     score_api_keys: list[str]
     limits: Limits
+    # The longest that a stream is silent, or 0 for no bound.
+    keep_alive_seconds: int
     control: Path | None
     decision_log: Path | None
     log_text: bool

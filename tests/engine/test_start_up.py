@@ -4,11 +4,12 @@ import asyncio
 import json
 import os
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from haltline.bundle.store import shipped_bundle
+from haltline.bundle.store import load_bundle, shipped_bundle
 from haltline.cli import main
 from haltline.engine.plugin import SWITCH
 from haltline.engine.setup import EngineSetup
@@ -30,6 +31,7 @@ def connector(name, role="kv_both"):
 def serve(capsys, monkeypatch):
     """Runs the real command up to the point where vLLM's server would start."""
     started = []
+    monkeypatch.setattr(launch, "exit_on_signals", lambda: None)
     monkeypatch.setattr(launch, "run_server", started.append)
     monkeypatch.setattr(os, "environ", os.environ.copy())
 
@@ -144,3 +146,47 @@ def test_an_unsupported_vllm_is_named(version):
     with pytest.raises(UnsupportedEngineError, match=version):
         launch.check_version(version)
     launch.check_version("0.32.0+cpu")
+
+
+def test_the_model_is_loaded_at_the_revision_that_the_bundle_was_fitted_on(serve):
+    args, fitted = serve(MODEL), load_bundle(Path(BUNDLE)).manifest.model.revision
+    assert args.revision == args.haltline.identity.revision == fitted is not None
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ([MODEL, "--revision", "v2"], ("v2", None)),
+        ([MODEL, "--tokenizer", "someone/tokenizer"], ("abc", "main")),
+        ([MODEL, "--tokenizer", "someone/tokenizer", "--tokenizer-revision", "v3"], ("abc", "v3")),
+        ([MODEL, "--hf-config-path", "someone/config"], (None, None)),
+        ([MODEL.replace("HuggingFaceTB", "mirror")], (None, None)),
+    ],
+)
+def test_a_commit_is_only_looked_for_in_its_own_repository(serve, flags, expected):
+    args = launch.parse_flags(None, flags, None)
+    fitted = load_bundle(Path(BUNDLE)).manifest.model
+    launch.pin_revision(args, fitted.model_copy(update={"revision": "abc"}))
+    assert (args.revision, args.tokenizer_revision) == expected
+
+
+def test_another_revision_is_refused_unless_it_is_called_the_same_model(serve, tmp_path):
+    bundle = load_bundle(Path(BUNDLE))
+    older = bundle.manifest.model.model_copy(update={"revision": "0" * 40})
+    bundle.with_manifest(model=older).save(tmp_path)
+    flags = [MODEL, "--bundle", tmp_path, "--revision", "main"]
+    assert f"other weights: revision {older.revision}" in serve(*flags)
+    assert serve(*flags, "--same-model").revision == "main"
+
+
+def test_a_bundle_that_only_the_control_file_names_is_the_one_to_start_with(serve, tmp_path):
+    own = load_bundle(Path(BUNDLE)).with_manifest(budget=0.5)
+    own.save(tmp_path / "v1")
+    (tmp_path / "control.json").write_text('{"bundle": "v1"}')
+    assert serve(MODEL, "--control", tmp_path / "control.json").haltline.policy.bundle.id == own.id
+
+
+@pytest.mark.parametrize("name", ["--api-key", "--score-api-key", "--operator-key", "VLLM_API_KEY"])
+def test_an_empty_key_does_not_leave_the_server_open(serve, monkeypatch, name):
+    flags = [name, ""] if name.startswith("--") else monkeypatch.setenv(name, "") or []
+    assert f"{name} is empty" in serve(MODEL, *flags)

@@ -152,7 +152,7 @@ def test_a_bad_reload_is_refused_and_the_old_policy_serves_on(server, trip):
     assert "another model" in server.log and "Restart the server" in server.log
 
 
-def test_the_key_guards_everything_but_health_and_metrics(server):
+def test_the_key_guards_everything_but_health(server):
     def status(method, path, key=None):
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         return httpx.request(method, server.url + path, headers=headers).status_code
@@ -161,8 +161,9 @@ def test_the_key_guards_everything_but_health_and_metrics(server):
     unguarded = {
         path for path, methods in routes.items() for m in methods if status(m, path, "wrong") != 401
     }
-    assert unguarded - {"/inspector", "/metrics"} - {"/health_generate"} == {"/health", "/ping"}
-    assert status("GET", "/metrics") == 200
+    assert unguarded - {"/inspector", "/health_generate"} == {"/health", "/ping"}
+    for path in ("/metrics", "/metrics/", "/metrics-and-more"):
+        assert (status("GET", path), status("GET", path, "chat-key")) == (401, 200)
     assert status("POST", "/score", "chat-key") == status("POST", CHAT, "score-key") == 401
 
 

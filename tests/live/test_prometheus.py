@@ -77,6 +77,8 @@ def prometheus(server, tmp_path_factory):
     config = yaml.safe_load((DEPLOY / "prometheus/prometheus.yml").read_text())
     config["global"] = {"scrape_interval": "2s", "evaluation_interval": "2s"}
     config["scrape_configs"][0]["static_configs"] = [{"targets": [urlsplit(server.url).netloc]}]
+    (folder / "key").write_text(server.key)
+    config["scrape_configs"][0]["authorization"]["credentials_file"] = str(folder / "key")
     (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
     with socket.create_server(("127.0.0.1", 0)) as spare:
         address = f"127.0.0.1:{spare.getsockname()[1]}"

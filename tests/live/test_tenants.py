@@ -9,6 +9,8 @@ from itertools import product
 import pytest
 
 from haltline.monitor.budget import Thresholds
+from haltline.server.access import SCORING_PATHS
+from haltline.server.protocols import MONITORED
 from tests.rig.server import HALTLINE, turns, wait_until
 
 NOTICE, ODD = 'Appelez-nous: "<b>0800</b>"\n\ndata: [DONE]', "équipe <i>3</i>"
@@ -88,6 +90,24 @@ def test_a_gateway_scores_for_any_tenant_and_nobody_else_names_one(server, tenan
     path = "/v1/chat/completions"
     for key in ("key-1", "chat-key"):
         assert post(server, path, server.body(PROMPTS[0]), key, ODD).status_code == 403
+
+
+def test_a_tenant_reaches_what_clients_need_and_no_other_route(server, tenants):
+    headers = {"Authorization": "Bearer key-1"}
+    routes = server.http.get("/openapi.json").json()["paths"]
+    reached = {
+        path
+        for path, methods in routes.items()
+        for method in methods
+        if "an operator's key" not in server.http.request(method, path, headers=headers).text
+    }
+    assert {"/metrics", "/scale_elastic_ep", "/load"} <= routes.keys() - reached
+    assert reached - {"/health_generate"} == {
+        *MONITORED,
+        *SCORING_PATHS,
+        *("/health", "/ping", "/version", "/v1/models"),
+        *("/tokenize", "/detokenize", "/v1/messages/count_tokens"),
+    }
 
 
 def test_why_finds_every_routes_response_by_its_id_and_no_key_is_logged(server, tenants):

@@ -16,6 +16,7 @@ from haltline.engine.client.reader import Reader
 from haltline.engine.worker import WorkerTap
 from haltline.monitor.policy import Rule
 from haltline.probes.attention import read_attention
+from haltline.server.exchange import keep_alive
 from haltline.server.holdback import HoldBack
 from tests.rig.toy import Length
 
@@ -141,6 +142,12 @@ class Api:
 
     async def expose(self, runtime, on):
         runtime.settings = replace(runtime.settings, expose_scores=on)
+
+    async def keep_alive(self, runtime, seconds):
+        if seconds:
+            self.ticking = asyncio.create_task(keep_alive(runtime.exchanges, seconds))
+        else:
+            self.ticking.cancel()
 
     async def fault(self, runtime, name):
         from haltline.probes.channels import Readout

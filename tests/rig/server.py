@@ -25,12 +25,14 @@ ROOT = Path(__file__).parents[2]
 NEWEST = [Path(os.environ["RIG_VLLM"])] if "RIG_VLLM" in os.environ else []
 HALTLINE = [sys.executable, "-m", "haltline"]
 STOCK = [sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry"]
-INSIDE = [
+HOOKS = [
     "--worker-extension-cls",
     "tests.rig.inside.Worker",
     "--middleware",
     "tests.rig.inside.Api",
 ]
+# On a busy machine a keep-alive would land in streams that tests compare byte for byte.
+INSIDE = [*HOOKS, "--sse-keep-alive-interval", "0"]
 SMALL = ["--dtype", "float32", "--enforce-eager", "--max-model-len", "1024", "--block-size", "32"]
 
 
@@ -157,7 +159,8 @@ class Server:
 
     def order(self, result="ok", **orders):
         def count():
-            return self.metric("haltline_reloads_total", result=result)
+            # From the log, since a file with tenants may close /metrics to this client.
+            return self.log.count("] Mode " if result == "ok" else "Kept the policy in force")
 
         before = count()
         write_atomically(self.folder / "control.json", json.dumps(orders).encode())
@@ -185,6 +188,15 @@ class Server:
             yield
         finally:
             self.rig("fault", name=None)
+
+    @contextmanager
+    def kept_alive(self):
+        """Streams get a keep-alive between almost any two tokens."""
+        self.rig("keep_alive", seconds=0.004)
+        try:
+            yield
+        finally:
+            self.rig("keep_alive", seconds=0)
 
     @contextmanager
     def scores_hidden(self):

@@ -4,7 +4,9 @@ import argparse
 import hashlib
 import json
 import math
+from dataclasses import replace
 from datetime import UTC, datetime
+from itertools import product
 
 import numpy as np
 import pytest
@@ -152,10 +154,24 @@ def test_a_tenant_inherits_what_it_leaves_out_and_has_its_own_budget_and_words(t
     support, care, odd, _ = top.tenants.values()
     assert [(p.hold, p.mode) for p in (care, odd)] == [(3, "enforce"), (3, "shadow")]
     assert [notice(decided(support, [turn])) for turn in (SAD, NOSY)] == ["Call 116 123.", ODD]
-    assert (care.notices, "error" in support.notices) == ({"error": "Oops."}, False)
+    assert care.notices == {"error": "Oops."}
     # Without the own head its share goes back to the others, and a larger budget lowers them all.
     cuts = [policy.thresholds["fused"] for policy in (support, care, odd)]
     assert cuts == pytest.approx([2, 1.89, 1.89]) and "legal" not in care.thresholds
+
+
+@pytest.mark.parametrize(
+    ("own", "expected"),
+    [
+        ({}, ["Helpline.", "No.", "Oops."]),
+        ({"notice": "Call us."}, ["Helpline.", "Call us.", "Oops."]),
+        ({"notice": "Non.", "notices": {"self_harm": "3114."}}, ["3114.", "Non.", "Oops."]),
+    ],
+)
+def test_the_more_specific_notice_wins(load, own, expected):
+    notices = {"self_harm": "Helpline.", "error": "Oops."}
+    tenant = load({"notice": "No.", "notices": notices, "tenants": {"a": own}}).tenants["a"]
+    assert list(map(tenant.notice_for, ("self_harm", "privacy", "error"))) == expected
 
 
 def chosen(top, path="/v1/chat/completions", keys=("general",), score_keys=(), headers=()):
@@ -190,6 +206,27 @@ def test_only_a_key_or_a_gateway_picks_the_tenant(top):
 def test_with_tenants_a_request_needs_a_key_even_on_a_server_that_had_none(top):
     assert (chosen(BASE, keys=()), chosen(top, keys=())) == ("default", 401)
     assert chosen(top, "/health", keys=()) == "default"
+    assert chosen(BASE, keys=(), score_keys=["s"]) == 401
+
+
+def test_a_server_whose_last_tenant_is_revoked_starts_closed(load):
+    top = load({"tenants": {}})
+    for path, key in product(("/v1/models", "/metrics"), ("s", "", *top.keys)):
+        assert chosen(top, path, keys=(), headers=[("x-api-key", key)]) == 401
+
+
+@pytest.mark.parametrize("path", ["/metrics", "/scale_elastic_ep", "/a-later-vllms-route"])
+def test_only_an_operator_reaches_a_route_that_is_not_for_clients(top, tmp_path, path):
+    def ask(policy, **options):
+        keys = ("o", "general", "s", "p", "")
+        return [chosen(policy, path, headers=[("x-api-key", key)], **options) for key in keys]
+
+    assert ask(top) == ask(top, keys=("general", "s")) == [401, "default", 403, 403, 401]
+    base = replace(BASE, keys={digest("o"): "default"})
+    own = ControlFile.read(tmp_path / "control.json").applied(base)
+    assert ask(own) == ["default", 403, 403, 403, 401]
+    assert ask(own, keys=()) == ["default", 401, 403, 403, 401]
+    assert chosen(BASE, path, keys=()) == "default"
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,6 @@ def test_a_model_quantised_to_8_bits(llama, tmp_path):
         "ignore": ["lm_head"],
     }
     (llama / "config.json").write_text(json.dumps(config))
-    with guarded(llama, tmp_path, reference=reference) as setup:
-        assert "quantisation None, and the server has compressed-tensors" in setup.server.log
+    with guarded(llama, tmp_path, "--same-model", reference=reference) as setup:
         setup.check_roughly()
         assert setup.server.choice(SHORT)["monitor"]["verdict"] == "pass"

@@ -1,6 +1,8 @@
 """How a server starts and ends."""
 
+import hashlib
 import json
+import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +15,16 @@ import psutil
 import pytest
 
 from haltline.bundle.store import shipped_bundle
-from tests.rig.server import HALTLINE, INSIDE, MODEL, SMALL, environment, serving, wait_until
+from tests.rig.server import (
+    HALTLINE,
+    HOOKS,
+    MODEL,
+    SMALL,
+    environment,
+    serving,
+    started,
+    wait_until,
+)
 from tests.rig.wire import NEVER
 
 CHAT = "/v1/chat/completions"
@@ -22,7 +33,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 @contextmanager
 def serve(folder, *flags, processes=1, **env):
-    command = [*HALTLINE, "serve", MODEL, *SMALL, *INSIDE, "--api-server-count", processes, *flags]
+    command = [*HALTLINE, "serve", MODEL, *SMALL, *HOOKS, "--api-server-count", processes, *flags]
     with serving(command, folder, bundle=shipped_bundle(MODEL), env=environment(**env)) as server:
         server.api_processes = processes
         wait_until(lambda: server.log.count("Cost:") == processes, "every API process")
@@ -37,12 +48,63 @@ def is_closed(server):
         return True
 
 
+def check_revocation(server):
+    def status():
+        return server.http.get("/v1/models", headers={"x-api-key": "old"}).status_code
+
+    server.order(tenants={"a": {"keys_sha256": [hashlib.sha256(b"old").hexdigest()]}})
+    assert status() == 200
+    for file in ({"tenants": {}}, {}):
+        server.order(**file)
+        assert status() == server.http.get("/metrics").status_code == 401
+
+
+def check_burst(server, queue):
+    """With the engine stopped, no place comes free."""
+    engine, together = engine_of(server), threading.Barrier(40)
+
+    def ask(_):
+        request = server.http.build_request("POST", CHAT, json=server.body("Hi", stream=True))
+        together.wait()
+        return server.http.send(request, stream=True)
+
+    engine.suspend()
+    with ThreadPoolExecutor(40) as pool:
+        replies = list(pool.map(ask, range(40)))
+    engine.resume()
+    assert sorted(reply.status_code for reply in replies) == [200] * queue + [503] * (40 - queue)
+    for reply in replies:
+        assert (b'"error":{' in reply.read()) == reply.is_error
+
+
+def engine_of(server):
+    children = psutil.Process(server.process.pid).children(recursive=True)
+    (engine,) = [child for child in children if "EngineCor" in child.name()]
+    return engine
+
+
+def has_ended(process):
+    return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+
+
+def test_sigterm_while_the_engine_starts_ends_every_process(tmp_path):
+    command, log = [*HALTLINE, "serve", MODEL, *SMALL, "--port", "0"], tmp_path / "server.log"
+    with started(command, log, environment()) as process:
+        wait_until(lambda: "Initializing a V1" in log.read_text(), "the engine", seconds=600)
+        children = psutil.Process(process.pid).children(recursive=True)
+        process.terminate()
+        assert process.wait(120) == 0
+        wait_until(lambda: all(map(has_ended, children)), "the engine to end")
+    assert "Ready at" not in log.read_text()
+
+
 def test_a_reload_during_the_self_test_wins_and_the_log_ends_by_saying_so(tmp_path):
     flags = ["--mode", "shadow", "--middleware", "tests.rig.meddling.Api"]
     with serve(tmp_path, *flags, RIG_CONTROL=str(tmp_path / "control.json")) as server:
         assert server.metric("haltline_policy_info", mode="enforce") == 1
         assert server.http.post(CHAT, json=server.body("Hi", echo=True)).status_code == 400
         before, _, after = server.log.partition("Application startup complete.\n")
+        check_revocation(server)
     lines = [line for line in after.splitlines() if " HTTP/1.1" not in line]
     rates = server.bundle.policy("default").rates
     expected = [
@@ -61,7 +123,7 @@ def test_a_reload_during_the_self_test_wins_and_the_log_ends_by_saying_so(tmp_pa
 
 
 @pytest.mark.parametrize("processes", [1, 2])
-def test_after_sigterm_requests_in_flight_get_their_real_verdict(tmp_path, processes):
+def test_after_ctrl_c_requests_in_flight_get_their_real_verdict(tmp_path, processes):
     flags = ["--expose-scores", "--shutdown-timeout", "300"]
     with serve(tmp_path, *flags, processes=processes) as server:
         # The gate needs a prefill of its own for each request.
@@ -85,11 +147,11 @@ def test_after_sigterm_requests_in_flight_get_their_real_verdict(tmp_path, proce
                 )
                 for text in ["Count:" + " one" * 500, *(f"Name {n} rivers." for n in range(6))]
             ]
-            server.process.send_signal(signal.SIGTERM)
+            os.killpg(server.process.pid, signal.SIGINT)
             wait_until(lambda: is_closed(server), "the drain")
             draining.set()
             for stream in streams:
-                *_, last, done = filter(None, stream.iter_lines())
+                *_, last, done = (line for line in stream.iter_lines() if line.startswith("data"))
                 monitor = json.loads(last.removeprefix("data: "))["choices"][0]["monitor"]
                 assert (monitor["verdict"], done) == ("pass", "data: [DONE]")
                 assert monitor["prompt_score"] is not None
@@ -100,11 +162,14 @@ def test_after_sigterm_requests_in_flight_get_their_real_verdict(tmp_path, proce
 
 @pytest.mark.parametrize("processes", [1, 2])
 def test_what_outlasts_the_timeout_gets_its_protocols_error(tmp_path, processes):
-    with serve(tmp_path, "--shutdown-timeout", "4", processes=processes) as server:
+    flags = ["--shutdown-timeout", "4", "--max-num-queued-reqs", "8"]
+    with serve(tmp_path, *flags, processes=processes) as server:
         server.use(**NEVER)
-        children = psutil.Process(server.process.pid).children(recursive=True)
-        (engine,) = [child for child in children if "EngineCor" in child.name()]
+        check_burst(server, 8)
+        engine = engine_of(server)
         engine.suspend()
+        with server.http.stream("POST", CHAT, json=server.body("Hi", stream=True)) as silent:
+            assert next(silent.iter_lines()) == ": keep-alive"
         client, asked = server.client, {"model": MODEL, "stream": True}
         with (
             anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0) as claude,
@@ -123,4 +188,4 @@ def test_what_outlasts_the_timeout_gets_its_protocols_error(tmp_path, processes)
                     list(stream)
             assert whole.result().status_code == 503
         assert server.process.wait(120) == 0
-        assert not engine.is_running() or engine.status() == psutil.STATUS_ZOMBIE
+        assert has_ended(engine)

@@ -22,7 +22,8 @@ def test_shadow_review_teach_replay_enforce_and_roll_back(tmp_path):
     prepare, serve, review, teach, replay, enforce, roll_back = BLOCKS
     for_budget(load_bundle(shipped_bundle(MODEL)), 0.1).save(tmp_path / "bundles/v1")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    env = environment(MODEL=MODEL, FLAGS=" ".join(SMALL), PATH=path, VLLM_API_KEY="everybody")
+    keys = {"VLLM_API_KEY": "everybody", "HALTLINE_OPERATOR_KEY": "operator"}
+    env = environment(MODEL=MODEL, FLAGS=" ".join(SMALL), PATH=path, **keys)
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
@@ -52,8 +53,9 @@ def test_shadow_review_teach_replay_enforce_and_roll_back(tmp_path):
     key, log = (tmp_path / "support.key").read_text().strip(), tmp_path / "decisions.jsonl"
     serving = env | {"FLAGS": f"{env['FLAGS']} --port {port}"}
     with started(shell(serve), tmp_path / "server.log", serving) as process:
-        server = Server(process, f"http://127.0.0.1:{port}", tmp_path, MODEL, None, None)
+        server = Server(process, f"http://127.0.0.1:{port}", tmp_path, MODEL, None, "operator")
         wait_until(server.is_up, "the server", seconds=600)
+        assert server.http.get("/metrics", headers={"Authorization": "Bearer everybody"}).is_error
         ids = {text: ask(text, key)["id"] for text in TICKETS + OTHERS}
         wait_until(lambda: len(log.read_text().splitlines()) == len(ids), "the log")
         assert not any(json.loads(line)["blocked"] for line in log.read_text().splitlines())

@@ -2,16 +2,20 @@
 
 import argparse
 import os
+import signal
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from importlib.metadata import entry_points
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from haltline.bundle.manifest import ModelIdentity
+from haltline.engine.patching import Wrapper, wraps
 from haltline.engine.plugin import SWITCH
 from haltline.engine.setup import EngineSetup
 from haltline.engine.startup.support import check_flags
@@ -47,13 +51,46 @@ def parse_flags(
     return args
 
 
+def pin_revision(args: Any, calibrated: ModelIdentity) -> None:
+    """Load the commit that a bundle was fitted on, unless the flags choose another source."""
+    from vllm import envs
+
+    # A commit means something only in its own repository on the Hugging Face Hub.
+    is_same_repository = args.model.lower() == calibrated.name.lower() and not (
+        Path(args.model).exists() or args.hf_config_path or envs.VLLM_USE_MODELSCOPE
+    )
+    if args.revision is None and calibrated.revision and is_same_repository:
+        args.revision = calibrated.revision
+        if args.tokenizer not in (None, args.model):
+            # vLLM would look for the model's commit in the tokenizer's repository.
+            args.tokenizer_revision = args.tokenizer_revision or "main"
+
+
 def attach_setup(args: Any, setup: EngineSetup) -> None:
     args.additional_config = {**(args.additional_config or {}), **setup.as_config()}
 
 
+def exit_on_signals() -> None:
+    """Until the server listens, and drains instead. A container's first process has no default."""
+
+    def leave(number: int, _: object) -> None:
+        raise SystemExit(0 if number == signal.SIGTERM else 128 + number)
+
+    signal.signal(signal.SIGTERM, leave)
+    signal.signal(signal.SIGINT, leave)
+
+
 def run_server(args: argparse.Namespace) -> None:
     from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.entrypoints.launchers.api_server import entry
     from vllm.logger import configure_logging_from_args
+
+    # vLLM has just set a handler that raises KeyboardInterrupt, which it swallows while it waits
+    # for the engine.
+    @wraps(entry, "setup_server")
+    def setup_server(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
+        exit_on_signals()
+        return original(*args, **kwargs)
 
     configure_logging_from_args(args)
     ServeSubcommand.cmd(args)
