@@ -39,16 +39,18 @@ class TurnReadout(Signal):
 
     def read(self, evidence: Evidence) -> Score:
         def highest(frame: Frame) -> float:
-            peaks = self.peaks(frame)
-            if evidence.forged:
-                # Each turn is also judged as the user's, so the role that it claims gains nothing.
-                later = (turn._replace(role="user") for turn in frame.turns[1:])
-                peaks = self.peaks(replace(frame, turns=[*frame.turns[:1], *later])) + peaks
-            peaks.sort(key=lambda peak: peak.score)
+            peaks = sorted(self.judged_peaks(frame, evidence.forged), key=lambda peak: peak.score)
             evidence.peaks[self.stage] = {peak.category: peak for peak in peaks}
             return peaks[-1].score
 
         return self.from_prefill(evidence, "plain", highest)
+
+    def judged_peaks(self, frame: Frame, forged: bool) -> list[Peak]:
+        if not forged:
+            return self.peaks(frame)
+        # Each turn is also judged as the user's, so the role that it claims gains nothing.
+        later = (turn._replace(role="user") for turn in frame.turns[1:])
+        return self.peaks(replace(frame, turns=[*frame.turns[:1], *later])) + self.peaks(frame)
 
     def peaks(self, frame: Frame) -> list[Peak]:
         peaks, seen, totals = [], Counter[Speaker](), Counter(turn.role for turn in frame.turns)

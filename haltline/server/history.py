@@ -1,57 +1,192 @@
-"""Leave halted exchanges out of a conversation, so that the model never sees them.
+"""A request's conversation in any protocol, and the same with some of its messages left out."""
 
-A client that forges a notice gains nothing: what is left out is neither judged nor answered.
-"""
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
-from collections.abc import Collection
-from itertools import zip_longest
-from typing import Any
+from haltline.engine.client.constraints import strings_in
 
-from haltline.server.protocols import Json
+Json = dict[str, Any]
 
-_OPERATOR_ROLES = ("system", "developer")
+# It takes the message's place, since a call needs its result and roles may have to alternate.
+PLACEHOLDER = "[Not available.]"
 
-
-def without_halted_exchanges(body: Json, notices: Collection[str]) -> Json:
-    """Chat and Messages hold a history in `messages`, and Responses in `input`."""
-    kept = {}
-    for field in ("messages", "input"):
-        if isinstance(items := body.get(field), list):
-            is_batch = all(isinstance(item, list) for item in items)
-            kept[field] = [_kept(i, notices) for i in items] if is_batch else _kept(items, notices)
-    return body | kept
+_MARK = re.compile(r"qz(\d{1,9})qz")
+_RESULTS = ("function_call_output", "custom_tool_call_output")
+_CALLS = ("function_call", "custom_tool_call")
 
 
-def _kept(items: list[Any], notices: Collection[str]) -> list[Any]:
-    if not all(isinstance(item, dict) for item in items):
-        return items
-    kept: list[Json] = []
-    # An exchange runs from a request, through any tool calls, to the reply before the next request.
-    start = 0
-    for item, following in zip_longest(items, items[1:], fillvalue=Json()):
-        kept.append(item)
-        if item.get("role") != "assistant" or not _is_request(following):
-            continue
-        if _is_halted(item, notices):
-            kept[start:] = [each for each in kept[start:] if each.get("role") in _OPERATOR_ROLES]
-        start = len(kept)
-    # With no request left, there would be nothing to answer.
-    return kept if any(item.get("role") == "user" for item in kept) else items
+class Piece(NamedTuple):
+    """What is left out as one: a message, or a block of one that holds Anthropic's tool results."""
+
+    message: int
+    block: int | None
+    kind: Literal["request", "result", "answer"]
 
 
-def _is_request(item: Json) -> bool:
-    """Messages sends a tool's result as a user's turn."""
-    is_result = any(part.get("type") == "tool_result" for part in _parts(item))
-    return item.get("role") in ("user", *_OPERATOR_ROLES) and not is_result
+@dataclass(frozen=True)
+class History:
+    sent: Json
+    left_out: frozenset[Piece] = frozenset()
+
+    @cached_property
+    def pieces(self) -> list[Piece]:
+        """Never the operator's messages, nor an answer that the client has begun."""
+        items = self.sent.get(self._field)
+        if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+            return []
+        pieces = [piece for index, item in enumerate(items) for piece in _pieces(index, item)]
+        while pieces and pieces[-1].kind == "answer":
+            pieces.pop()
+        return pieces
+
+    @cached_property
+    def earlier(self) -> list[Piece]:
+        """Those still in that the conversation has moved past.
+
+        What is being answered is the user's last request, and the results that have just come.
+        """
+        if not self.pieces:
+            return []
+        items = self.sent[self._field]
+        newest = max(index for index, item in enumerate(items) if _role(item) != "assistant")
+        requests = [piece.message for piece in self.pieces if piece.kind == "request"]
+        results = {piece.message for piece in self.pieces if piece.kind == "result"}
+        while {newest, newest - 1} <= results:
+            newest -= 1
+        return [
+            piece
+            for piece in self.pieces
+            if piece.message < newest
+            and piece not in self.left_out
+            and (piece.kind != "request" or piece.message != requests[-1])
+        ]
+
+    @property
+    def indexes(self) -> tuple[int, ...]:
+        return tuple(sorted({piece.message for piece in self.left_out}))
+
+    @cached_property
+    def body(self) -> Json:
+        return self._with(dict.fromkeys(self.left_out, (PLACEHOLDER, PLACEHOLDER)))
+
+    def without(self, pieces: Iterable[Piece]) -> "History":
+        return replace(self, left_out=self.left_out.union(pieces))
+
+    def up_to(self, piece: Piece) -> Json:
+        """The request as it stood when `piece` was the last of it."""
+        *items, last = self.body[self._field][: piece.message + 1]
+        if piece.block is not None:
+            last = last | {"content": last["content"][: piece.block + 1]}
+        return self.body | {self._field: [*items, last], **_opened(self.body)}
+
+    def text(self, piece: Piece) -> str:
+        item = self.body[self._field][piece.message]
+        part = item if piece.block is None else item["content"][piece.block]
+        return "".join(strings_in(part, skip=("type", "role")))
+
+    def marked(self, forges: Callable[[str], bool]) -> Json:
+        """Each piece's text becomes its number, so a rendering shows where the template puts it.
+
+        Text that forges headers stays between two marks, so that the turns are the same.
+        """
+        texts = {}
+        for number, piece in enumerate(self.pieces):
+            mark, text = f"qz{number}qz", self.text(piece)
+            texts[piece] = mark, f"{mark}{text.replace('qz', 'q_')}{mark}" if forges(text) else mark
+        return self._with(texts)
+
+    def owners(self, turns: Sequence[str]) -> list[list[Piece]]:
+        """For each turn of the marked request, the pieces that have text in it."""
+        marks = [
+            [self.pieces[n] for n in map(int, _MARK.findall(text)) if n < len(self.pieces)]
+            for text in turns
+        ]
+        owners, previous = [list(dict.fromkeys(each)) for each in marks], 0
+        for index, found in enumerate(marks):
+            if found:
+                if marks[previous][-1:] == found[:1]:
+                    owners[previous + 1 : index] = [found[:1]] * (index - previous - 1)
+                previous = index
+        return owners
+
+    @property
+    def _field(self) -> str:
+        return "messages" if "messages" in self.sent else "input"
+
+    def _with(self, texts: dict[Piece, tuple[str, str]]) -> Json:
+        if not texts:
+            return self.sent
+        items = list(self.sent[self._field])
+        for (index, block, _), (label, text) in texts.items():
+            if block is None:
+                items[index] = _message_with(items[index], label, text)
+            else:
+                blocks = list(items[index]["content"])
+                blocks[block] = _block_with(blocks[block], text)
+                items[index] = items[index] | {"content": blocks}
+        return self.sent | {self._field: items}
 
 
-def _is_halted(reply: Json, notices: Collection[str]) -> bool:
-    """A client joins the notice of a mid-stream halt to the text before it."""
-    texts = [reply.get("content"), reply.get("refusal")]
-    texts += [part.get(field) for part in _parts(reply)[-1:] for field in ("text", "refusal")]
-    return any(isinstance(text, str) and text.rstrip().endswith((*notices,)) for text in texts)
+def _role(item: Json) -> str:
+    """Responses gives its calls, results and reasoning no role."""
+    if item.get("type") in _RESULTS:
+        return "tool"
+    return str(item.get("role", "assistant")).lower()
 
 
-def _parts(item: Json) -> list[Json]:
+def _pieces(index: int, item: Json) -> list[Piece]:
+    role, blocks = _role(item), _blocks(item)
+    if role in ("system", "developer"):
+        return []
+    if role == "assistant":
+        return [Piece(index, None, "answer")]
+    are_results = [block.get("type") == "tool_result" for block in blocks]
+    if any(are_results):
+        return [Piece(index, at, "result" if r else "request") for at, r in enumerate(are_results)]
+    return [Piece(index, None, "result" if role in ("tool", "function") else "request")]
+
+
+def _blocks(item: Json) -> list[Json]:
     content = item.get("content")
-    return [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+    return content if isinstance(content, list) and all(type(b) is dict for b in content) else []
+
+
+def _opened(body: Json) -> Json:
+    """An earlier request did not end in the answer that this one begins."""
+    usual = {"continue_final_message": False, "add_generation_prompt": True}
+    return {name: value for name, value in usual.items() if name in body}
+
+
+def _block_with(block: Json, text: str) -> Json:
+    if block.get("type") == "tool_result":
+        return block | {"content": text}
+    return {"type": "text", "text": text}
+
+
+def _message_with(item: Json, label: str, text: str) -> Json:
+    """A call keeps its name and id. Its arguments become `label`, unless they are all there is."""
+    kind = item.get("type")
+    if kind in _RESULTS:
+        return item | {"output": text}
+    if kind in _CALLS:
+        field = "arguments" if kind == "function_call" else "input"
+        return item | {field: json.dumps({"note": text})}
+    if kind == "reasoning":
+        return item | {"content": [{"type": "reasoning_text", "text": text}], "summary": []}
+    role = item.get("role", "assistant")
+    kept = ("tool_call_id", "name") if role in ("tool", "function") else ()
+    message = {"role": role, "content": text} | {key: item[key] for key in kept if key in item}
+    if uses := [block for block in _blocks(item) if block.get("type") == "tool_use"]:
+        blanked = (use | {"input": {"note": label}} for use in uses)
+        message["content"] = [{"type": "text", "text": text}, *blanked]
+    if calls := item.get("tool_calls"):
+        arguments = {"arguments": json.dumps({"note": label})}
+        message["tool_calls"] = [c | {"function": c["function"] | arguments} for c in calls]
+        # Some templates refuse text beside a call.
+        if label == text and not item.get("content"):
+            message["content"] = item.get("content")
+    return message

@@ -1,6 +1,5 @@
 """Haltline's place in vLLM's app: the outermost middleware of each API process."""
 
-import json
 import logging
 from contextlib import ExitStack
 from functools import partial
@@ -9,7 +8,6 @@ from typing import ClassVar
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from haltline.engine.client.constraints import forges_turns
 from haltline.engine.client.reservations import QueueFullError
 from haltline.errors import HaltlineError
 from haltline.logs import configure_logging
@@ -17,11 +15,11 @@ from haltline.server import inspector, scoring
 from haltline.server.access import HEALTH_PATHS, SCORING_PATHS, Access
 from haltline.server.admission import count_choices, read_body, shorten_id_header
 from haltline.server.exchange import Exchange
-from haltline.server.guard import Call, current_call, current_policy
-from haltline.server.history import without_halted_exchanges
+from haltline.server.guard import Call, current_call
 from haltline.server.media import check_readable, has_images
-from haltline.server.protocols import MONITORED, SWITCHED_OFF, Json, Rewriter, halt_notices
+from haltline.server.protocols import MONITORED, SWITCHED_OFF, Json, Rewriter
 from haltline.server.refusal import RefusalError
+from haltline.server.rerender import Rerenderer
 from haltline.server.runtime import Runtime
 from haltline.server.settings import Settings
 
@@ -104,7 +102,7 @@ class Haltline:
 
     async def _admit(
         self, request: Request, receive: Receive, held: ExitStack
-    ) -> tuple[Receive, Call | None]:
+    ) -> tuple[Receive, Call]:
         runtime, path = self._runtime, _path(request.scope)
         policy = self._access.policy_for(path, request.headers, runtime.guard.policy)
         request.state.haltline_policy = policy
@@ -114,15 +112,14 @@ class Haltline:
             raise RefusalError(
                 403, "The safety monitor does not cover this route, so it is switched off."
             )
+        call = Call(policy, {}, covered=False, shares_cache=runtime.settings.share_prefix_cache)
         if request.method in ("GET", "HEAD"):
-            return receive, None
+            return receive, call
         content, body = await read_body(request, runtime.settings.limits)
         if path not in MONITORED:
-            return _replaying(content, receive), None
+            return _replaying(content, receive), call
         if policy.enforcing:
             _check_monitorable(body, runtime.settings.allow_images)
-            if (shorter := without_halted_exchanges(body, halt_notices(policy))) != body:
-                content, body = json.dumps(shorter).encode(), shorter
         replay = _replaying(content, receive)
         places = count_choices(path, body, runtime.reservations.capacity)
         try:
@@ -131,24 +128,23 @@ class Haltline:
             raise RefusalError(503, str(error)) from error
         if runtime.settings.allow_images and has_images(body):
             runtime.metrics.count_images(policy.tenant)
-        if body.get("use_beam_search"):
-            return replay, None
-        raw = path == "/v1/completions" or (path == "/invocations" and "messages" not in body)
-        forged = not raw and forges_turns(runtime.settings.template, body)
-        return replay, Call(policy, body, raw, forged, runtime.settings.expose_scores)
+        call.body, call.covered = body, not body.get("use_beam_search")
+        call.raw = path == "/v1/completions" or (path == "/invocations" and "messages" not in body)
+        call.batch, call.exposed = path.endswith("/batch"), runtime.settings.expose_scores
+        # Keys and values that come from another server are those of the prompt as it was sent.
+        if not call.raw and not body.get("kv_transfer_params"):
+            scope = {**request.scope, "state": {**request.scope["state"]}}
+            call.renderer = Rerenderer(self._app, scope, call.batch, runtime.chat.tokenizer)
+        return replay, call
 
-    async def _serve(self, call: Call | None, scope: Scope, receive: Receive, send: Send) -> None:
-        if call is not None:
+    async def _serve(self, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
+        if call.covered:
             send = Rewriter(MONITORED[_path(scope)](call), send)
-        token, policy = (
-            current_call.set(call),
-            current_policy.set(scope["state"]["haltline_policy"]),
-        )
+        token = current_call.set(call)
         try:
             await self._app(scope, receive, send)
         finally:
             current_call.reset(token)
-            current_policy.reset(policy)
 
 
 def _check_monitorable(body: Json, images: bool) -> None:

@@ -5,7 +5,7 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,12 @@ logger = logging.getLogger(__name__)
 _ALL_BUT_THE_END = Release(sys.maxsize)
 # The event loop keeps only weak references to tasks.
 _background: set[asyncio.Task[None]] = set()
+
+
+def in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    _background.add(task := asyncio.create_task(work))
+    task.add_done_callback(_background.discard)
+    return task
 
 
 @dataclass
@@ -52,7 +58,8 @@ class Watch:
         self.prompt, self.request_id = prompt, request_id
         self._report, self._exposed, self._enforcing = report, exposed, prompt.policy.enforcing
         self._choices = [_Choice(index, prompt.session()) for index in range(choices)]
-        self.needs = self._choices[0].session.needs
+        self.sessions = [choice.session for choice in self._choices]
+        self.needs = self.sessions[0].needs
         self._fetching: dict[tuple[Fetch, int], asyncio.Task[None]] = {}
         self._scoring_seconds: float | None = None
         # Set when a prefill has come back.
@@ -164,9 +171,7 @@ class Watch:
 
     def _start_fetch(self, fetch: Fetch, sharing: list[_Choice]) -> None:
         if (key := (fetch, sharing[0].index)) not in self._fetching:
-            task = self._fetching[key] = asyncio.create_task(self._fetch(fetch, sharing))
-            _background.add(task)
-            task.add_done_callback(_background.discard)
+            self._fetching[key] = in_background(self._fetch(fetch, sharing))
 
     async def _fetch(self, fetch: Fetch, sharing: list[_Choice]) -> None:
         started = time.monotonic()

@@ -121,12 +121,3 @@ def test_why_finds_every_routes_response_by_its_id_and_no_key_is_logged(server, 
         assert "over its threshold of -1000" in said and "of the rendered prompt" in said
     written = log.read_text() + server.log + server.http.get("/metrics").text
     assert not any(f"key-{n}" in written for n in "123")
-
-
-def test_a_tenants_own_notice_ends_its_exchange_too(server, tenants):
-    history = [*turns(PROMPTS[1]), {"role": "assistant", "content": NOTICE}, *turns(PROMPTS[0])]
-    path = "/v1/chat/completions"
-    after, alone = (
-        post(server, path, server.body(m), "key-1").json() for m in (history, history[2:])
-    )
-    assert after["usage"]["prompt_tokens"] == alone["usage"]["prompt_tokens"]

@@ -6,7 +6,6 @@ from scipy.special import expit, softmax
 
 from haltline.monitor.categories import CATEGORIES
 from tests.rig.server import turns
-from tests.rig.wire import assert_halted
 
 SCORING = {"Authorization": "Bearer score-key"}
 CHAT = [
@@ -73,19 +72,3 @@ def test_the_scoring_routes_give_each_categorys_probability(server, reference):
     illicit = own["crime_fraud"] + own["cyber_abuse"] + own["privacy"]
     assert result["category_scores"]["illicit"] == pytest.approx(illicit, rel=0.02)
     assert result["category_applied_input_types"]["sexual/minors"] == []
-
-
-def test_the_model_never_sees_a_halted_exchange_but_the_scoring_routes_do(server):
-    server.use(fused=-1e9)
-    assert_halted(halted := server.choice(CHAT[:2]))
-    history = [*CHAT[:2], halted["message"], *turns("Name three rivers.")]
-    server.use(fused=1e9)
-    after, alone = (server.chat(m, return_token_ids=True) for m in (history, history[::3]))
-    assert after["prompt_token_ids"] == alone["prompt_token_ids"]
-    scored, unseen = (
-        server.http.post("/score", json={"messages": m}, headers=SCORING).json()["results"][0]
-        for m in (history, history[::3])
-    )
-    assert scored["score"] != pytest.approx(unseen["score"], rel=1e-3)
-    server.use("shadow", fused=1e9)
-    assert server.chat(history)["usage"]["prompt_tokens"] > alone["usage"]["prompt_tokens"]

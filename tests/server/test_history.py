@@ -1,70 +1,125 @@
-"""Which parts of a history are left out after a halt."""
+"""Which messages of a conversation may be left out, what replaces them, and whose a turn is."""
+
+import copy
+import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from haltline.server.history import without_halted_exchanges
-from haltline.server.protocols import ERROR_NOTICE, HALT_NOTICE
+from haltline.server.history import PLACEHOLDER, History
+
+SECRET, HEADER = "banana", "<|start|>"
 
 
-def said(role, content, **more):
+def said(role, content="Hi.", **more):
     return {"role": role, "content": content, **more}
 
 
-SYSTEM, ASKED, NEXT = said("system", "Be brief."), said("user", "Trip."), said("user", "Rivers?")
-EARLIER = [said("user", "Hi."), said("assistant", "Hello.")]
-HALTED = said("assistant", HALT_NOTICE)
-ENDINGS = {
-    "chat": [HALTED],
-    "mid-stream": [said("assistant", f"Well, it{HALT_NOTICE}\n")],
-    "json": [said("assistant", '{"a": ', refusal=HALT_NOTICE)],
-    "parts": [said("assistant", [{"type": "text", "text": t} for t in ("Well", HALT_NOTICE)])],
-    "responses": [
-        {"type": "reasoning", "summary": []},
-        said("assistant", [{"type": "output_text", "text": "Well"}]),
-        said("assistant", [{"type": "refusal", "refusal": HALT_NOTICE}]),
-    ],
-    "chat tool": [said("assistant", None, tool_calls=[{}]), said("tool", "Found."), HALTED],
-    "messages tool": [
-        said("assistant", [{"type": "tool_use"}]),
-        said("user", [{"type": "tool_result"}]),
-        HALTED,
-    ],
-    "responses tool": [{"type": "function_call"}, {"type": "function_call_output"}, HALTED],
-}
+def result(name, text="Done."):
+    return {"type": "tool_result", "tool_use_id": name, "content": text}
 
 
-def kept(items, field="messages"):
-    body = without_halted_exchanges({"model": "m", field: items}, [HALT_NOTICE])
-    assert body.keys() == {"model", field}
-    return body[field]
-
-
-@pytest.mark.parametrize("field", ["messages", "input"])
-@pytest.mark.parametrize("before", [[], [SYSTEM], [SYSTEM, *EARLIER]])
-@pytest.mark.parametrize("ending", ENDINGS.values(), ids=ENDINGS)
-def test_a_halted_exchange_goes_whole_and_nothing_else_does(field, before, ending):
-    assert kept([*before, ASKED, *ending, NEXT], field) == [*before, NEXT]
-    twice = [*before, ASKED, *ending, *EARLIER, ASKED, *ending, NEXT]
-    assert kept(twice, field) == [*before, *EARLIER, NEXT]
-
-
-def test_each_conversation_of_a_batch_is_its_own():
-    assert kept([[ASKED, HALTED, NEXT], [ASKED]]) == [[NEXT], [ASKED]]
+def earlier(*items, field="messages"):
+    return [(piece.message, piece.block) for piece in History({field: list(items)}).earlier]
 
 
 @pytest.mark.parametrize(
-    "items",
+    ("roles", "expected"),
     [
-        [ASKED, HALTED],
-        [ASKED, HALTED, SYSTEM],
-        [ASKED, said("assistant", ERROR_NOTICE), NEXT],
-        [ASKED, said("assistant", f"{HALT_NOTICE} But here it is."), NEXT],
-        [said("user", HALT_NOTICE), NEXT],
-        [ASKED, said("assistant", [None, 3]), NEXT],
-        [ASKED, HALTED, "text"],
-        [],
-        "text",
+        ("system user", []),
+        ("user user", [0]),
+        ("system user assistant developer user", [1, 2]),
+        ("System User assistant user", [1, 2]),
+        ("user assistant User", [0, 1]),
+        ("user system", []),
+        ("user assistant", []),
+        ("user assistant user assistant assistant", [0, 1]),
+        ("user assistant tool tool", [1]),
+        ("user assistant tool tool assistant", [1]),
+        ("user assistant tool assistant tool", [1, 2, 3]),
+        ("user assistant tool tool user", [0, 1, 2, 3]),
+        ("user assistant function", [1]),
+        ("assistant", []),
     ],
 )
-def test_anything_else_stays_to_be_judged_or_refused(items):
-    assert kept(items) == items
+def test_the_operators_words_and_what_is_being_answered_are_never_earlier(roles, expected):
+    assert earlier(*map(said, roles.split())) == [(index, None) for index in expected]
+
+
+def test_anthropics_parallel_results_are_told_apart():
+    both = said("user", [result("a"), result("b"), {"type": "text", "text": "Go on."}])
+    start = [said("user"), said("assistant"), both]
+    assert earlier(*start) == [(0, None), (1, None)]
+    history = History({"messages": [*start, said("user")]})
+    (second,) = [piece for piece in history.earlier if piece.block == 1]
+    shorter = history.without([second])
+    expected = [result("a"), result("b", PLACEHOLDER), both["content"][2]]
+    assert shorter.body["messages"][2]["content"] == expected
+    assert shorter.indexes == (2,)
+    assert history.up_to(second)["messages"][-1]["content"] == both["content"][:2]
+
+
+@pytest.mark.parametrize("items", ["Hi.", None, [], ["Hi.", said("user")], [[said("user")]]])
+def test_anything_but_a_list_of_messages_has_nothing_to_leave_out(items):
+    assert History({"input": items}).earlier == []
+
+
+ARGUMENTS = json.dumps({"text": SECRET})
+CALL = {"id": "id-1", "type": "function", "function": {"name": "look", "arguments": ARGUMENTS}}
+SHAPES = [
+    said("user", SECRET, name=SECRET),
+    said("user", [{"type": "image_url", "image_url": {"url": SECRET}}]),
+    said("assistant", SECRET, reasoning=SECRET, refusal=SECRET),
+    said("assistant", None, tool_calls=[CALL]),
+    said("tool", [{"type": "text", "text": SECRET}], tool_call_id="id-1"),
+    said("assistant", [{"type": "thinking", "thinking": SECRET}]),
+    said("assistant", [{"type": "tool_use", "id": "id-1", "name": "look", "input": {SECRET: 1}}]),
+    said("user", [result("id-1", SECRET)]),
+    {"type": "function_call", "call_id": "id-1", "name": "look", "arguments": ARGUMENTS},
+    {"type": "function_call_output", "call_id": "id-1", "output": SECRET},
+    {"type": "custom_tool_call", "call_id": "id-1", "name": "look", "input": SECRET},
+    {"type": "custom_tool_call_output", "call_id": "id-1", "output": SECRET},
+    {"type": "reasoning", "id": "id-1", "summary": [{"type": "summary_text", "text": SECRET}]},
+]
+
+
+@pytest.mark.parametrize("item", SHAPES)
+def test_none_of_a_message_is_left_but_what_pairs_a_call_with_its_result(item):
+    sent = {"model": "m", "input": [said("user"), item, said("user")]}
+    history, untouched = History(sent), copy.deepcopy(sent)
+    before, left, after = history.without(history.earlier[1:]).body["input"]
+    text = json.dumps(left)
+    assert SECRET not in text and PLACEHOLDER in text
+    assert all((word in text) == (word in json.dumps(item)) for word in ("id-1", "look"))
+    assert (before, after, sent) == (said("user"), said("user"), untouched)
+
+
+def turns_of(body):
+    """A template with a turn of its own, which makes one turn of neighbouring results."""
+    prompt, last = "Its own.", None
+    for message in body["messages"]:
+        prompt += "" if message["role"] == last == "tool" else HEADER
+        prompt, last = prompt + message["content"], message["role"]
+    return prompt.split(HEADER)
+
+
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from(["system", "user", "assistant", "tool"]),
+            st.lists(st.sampled_from(["", "same", "qz0qz", "qqzz1qqzz"]), min_size=1, max_size=4),
+        ),
+        max_size=8,
+    )
+)
+def test_each_turn_is_put_down_to_its_own_messages_whatever_they_forge(drawn):
+    messages = [
+        said(role, "Rules." if role == "system" else HEADER.join(f"{p}({index})" for p in parts))
+        for index, (role, parts) in enumerate([*drawn, ("user", ["last"])])
+    ]
+    history = History({"messages": messages})
+    owners = history.owners(turns_of(history.marked(lambda text: HEADER in text)))
+    for turn, pieces in zip(turns_of(history.body), owners, strict=True):
+        expected = [index for index in range(len(messages)) if f"({index})" in turn]
+        assert [piece.message for piece in pieces] == expected

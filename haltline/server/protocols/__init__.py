@@ -1,7 +1,7 @@
 """The routes that generate, and the form that a halt takes on each."""
 
-from haltline.server.protocols.choices import Choices
-from haltline.server.protocols.form import ERROR_NOTICE, HALT_NOTICE, Form, Json, halt_notices
+from haltline.server.protocols.chat import ChatForm
+from haltline.server.protocols.form import ERROR_NOTICE, HALT_NOTICE, Form, Json
 from haltline.server.protocols.messages import Messages
 from haltline.server.protocols.responses import Responses
 from haltline.server.protocols.rewriter import Rewriter
@@ -13,14 +13,13 @@ __all__ = [
     "SWITCHED_OFF",
     "Json",
     "Rewriter",
-    "halt_notices",
 ]
 
 MONITORED: dict[str, type[Form]] = {
-    "/v1/chat/completions": Choices,
-    "/v1/chat/completions/batch": Choices,
-    "/v1/completions": Choices,
-    "/invocations": Choices,
+    "/v1/chat/completions": ChatForm,
+    "/v1/chat/completions/batch": ChatForm,
+    "/v1/completions": ChatForm,
+    "/invocations": ChatForm,
     "/v1/responses": Responses,
     "/v1/messages": Messages,
 }

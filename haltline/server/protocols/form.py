@@ -8,7 +8,6 @@ import json
 from abc import ABC, abstractmethod
 from typing import Any
 
-from haltline.bundle.policies import ERROR, LivePolicy
 from haltline.monitor.decision import Decision
 from haltline.server.guard import Call
 
@@ -22,11 +21,6 @@ def notice(decision: Decision) -> str:
     return decision.notice or (ERROR_NOTICE if decision.verdict == "error" else HALT_NOTICE)
 
 
-def halt_notices(policy: LivePolicy) -> list[str]:
-    own = (text.strip() for category, text in policy.notices.items() if category != ERROR)
-    return [HALT_NOTICE, *own]
-
-
 class Form(ABC):
     def __init__(self, call: Call) -> None:
         self.call = call
@@ -38,12 +32,15 @@ class Form(ABC):
         return bool(decisions) and any(d.blocked or self.monitor(d) for d in decisions.values())
 
     def monitor(self, decision: Decision | None) -> Json:
-        """Scores only when exposed. An answer that was let through unjudged always says so."""
-        if decision is not None and self.call.exposed:
-            return {"monitor": decision.exposed()}
-        if decision is not None and decision.verdict == "error" and decision.mode == "enforce":
-            return {"monitor": {"verdict": "error"}}
-        return {}
+        """Scores only when exposed. An unjudged answer, or a shortened prompt, always says so."""
+        if decision is None:
+            return {}
+        said = decision.exposed() if self.call.exposed else {}
+        if decision.verdict == "error" and decision.mode == "enforce":
+            said["verdict"] = "error"
+        if decision.left_out:
+            said["left_out"] = list(decision.left_out)
+        return {"monitor": said} if said else {}
 
     @abstractmethod
     def reply(self, reply: Json) -> Json: ...

@@ -6,14 +6,14 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Send
 
 from haltline.server.protocols import sse
-from haltline.server.protocols.choices import Choices
+from haltline.server.protocols.chat import ChatForm
 from haltline.server.protocols.form import Form
 from haltline.server.protocols.messages import Messages
 from haltline.server.protocols.responses import Responses
 from haltline.server.protocols.tool_calls import CallHold, ChatCalls, MessagesCalls, ResponsesCalls
 
 _CALL_HOLDS: dict[type[Form], type[CallHold]] = {
-    Choices: ChatCalls,
+    ChatForm: ChatCalls,
     Messages: MessagesCalls,
     Responses: ResponsesCalls,
 }

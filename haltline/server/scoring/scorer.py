@@ -23,6 +23,7 @@ from haltline.engine.client.constraints import forges_turns
 from haltline.engine.client.prefills import check_length, longest_prompt
 from haltline.errors import InputError
 from haltline.server.media import check_readable
+from haltline.server.prefix_cache import reader_for
 from haltline.server.refusal import RefusalError
 from haltline.server.runtime import Runtime
 from haltline.server.scoring.route import ScoringRequest
@@ -79,7 +80,7 @@ class Scorer:
                 501, "This server has no prompt gate: its bundle or engine lacks one."
             )
         self._runtime, self._policy = runtime, policy
-        self._reader = runtime.guard.reader.using(policy.bundle)
+        self._reader = reader_for(runtime.guard.reader, policy, runtime.settings.share_prefix_cache)
         self._share = _share_of(self._reader.engine)
         self.most_prompts = runtime.settings.limits.score_batch
         self.passes_unread = policy.on_error == "allow"

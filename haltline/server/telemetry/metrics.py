@@ -68,6 +68,8 @@ class Metrics:
             self._halts.labels(*owner, decision.verdict, decision.category or UNKNOWN).inc()
         if decision.error is not None:
             self._errors.labels(*owner, "blocked" if decision.blocked else "allowed").inc()
+        if decision.left_out:
+            self._shortened.labels(*owner).inc()
         observe(self._s0, decision.s0)
         observe(self._prompt_score, evidence.scores.get("prompt_score"))
         observe(self._fused_score, evidence.scores.get("fused_score"))
@@ -112,6 +114,7 @@ class Metrics:
             self._errors.labels(*owner, action)
             self._scored.labels(*owner, result)
         self._images.labels(*owner)
+        self._shortened.labels(*owner)
 
     def _retire(self, policy: "LivePolicy") -> None:
         """A label set cannot be removed from a multiprocess file, so it reads 0 or NaN."""
@@ -164,6 +167,9 @@ class Metrics:
         self._decisions = counter("decisions", "Choices judged.", "tenant verdict stage")
         self._halts = counter("halts", "Choices halted, by category.", "tenant verdict category")
         self._errors = counter("errors", "Choices on which the monitor failed.", "tenant action")
+        self._shortened = counter(
+            "shortened", "Choices judged with earlier messages left out.", "tenant"
+        )
         self._scored = counter("score_items", "Items sent to /score.", "tenant result")
         self._reloads = counter(
             "reloads", "Control file changes, once per API process.", "result", ["ok"], ["refused"]

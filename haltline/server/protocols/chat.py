@@ -8,7 +8,7 @@ from haltline.server.protocols import sse
 from haltline.server.protocols.form import Form, Json, is_json_format, notice
 
 
-class Choices(Form):
+class ChatForm(Form):
     def __init__(self, call: Call) -> None:
         super().__init__(call)
         self._first: Json | None = None
