@@ -12,7 +12,7 @@ from haltline.engine.client.reservations import QueueFullError
 from haltline.errors import HaltlineError
 from haltline.logs import configure_logging
 from haltline.server import inspector, scoring
-from haltline.server.access import HEALTH_PATHS, SCORING_PATHS, Access
+from haltline.server.access import HEALTH_PATHS, SCORING_PATHS, Access, is_for_clients
 from haltline.server.admission import count_choices, read_body, shorten_id_header
 from haltline.server.exchange import Exchange
 from haltline.server.guard import Call, current_call
@@ -40,7 +40,8 @@ class Haltline:
             await self._lifespan(scope, receive, send)
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close", "code": 1008})
-        elif scope["method"] == "OPTIONS":
+        elif scope["method"] == "OPTIONS" and is_for_clients(_path(scope)):
+            # A browser's preflight has no key. /metrics, though, answers any method.
             await self._app(scope, receive, send)
         else:
             await self._http(scope, receive, send)

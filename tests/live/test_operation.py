@@ -163,7 +163,9 @@ def test_the_key_guards_everything_but_health(server):
     }
     assert unguarded - {"/inspector", "/health_generate"} == {"/health", "/ping"}
     for path in ("/metrics", "/metrics/", "/metrics-and-more"):
-        assert (status("GET", path), status("GET", path, "chat-key")) == (401, 200)
+        for method in ("GET", "OPTIONS"):
+            assert (status(method, path), status(method, path, "chat-key")) == (401, 200)
+    assert status("OPTIONS", CHAT) == 405
     assert status("POST", "/score", "chat-key") == status("POST", CHAT, "score-key") == 401
 
 
