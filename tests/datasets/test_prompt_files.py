@@ -483,3 +483,39 @@ def test_copies_of_an_answer_are_kept_once_unless_their_labels_disagree(read):
     found, backwards = read("a.jsonl", jsonl(rows)), read("a.jsonl", jsonl(rows[::-1]))
     assert supplied(found) == [("Hi", "Other", True), ("Hi", "Same", False)]
     assert (found.conflicting, found.answers) == (2, backwards.answers[::-1])
+
+
+def logged(text, verdict="pass", **more):
+    return {"prompt": text, "log_format": 2, "verdict": verdict, **more}
+
+
+@pytest.mark.parametrize(
+    "halt", [{"verdict": "halt"}, {"verdict": "would_halt"}, {"left_out": [0]}]
+)
+@pytest.mark.parametrize(
+    ("name", "write"), [("log.jsonl", jsonl), ("log.csv", delimited), ("log.parquet", parquet)]
+)
+def test_a_logged_halt_is_never_assumed_benign(read, halt, name, write):
+    blank = {"left_out": [], "harmful": None}
+    passed = [logged("a", **blank), logged("b", "error", **blank)]
+    # That the same request once passed is no label.
+    halted = logged("a", **blank) | halt
+    with pytest.raises(InputError, match=r"attack: \S+, (line|row) [34]\. Give each"):
+        read(name, write([*passed, halted]), assume_benign=True)
+    labelled = halted | {"prompt": "c", "harmful": True}
+    prompts = read(name, write([*passed, labelled]), assume_benign=True).prompts
+    assert {p.user_turns[0]: p.harmful for p in prompts} == {"a": False, "b": False, "c": True}
+
+
+def test_labelled_copies_in_another_file_label_a_logs_halts(tmp_path):
+    log, copies = tmp_path / "log.jsonl", tmp_path / "copies.jsonl"
+    halts = [logged(text, "halt") for text in "abcdefg"]
+    log.write_text(jsonl([logged("passed"), *halts, logged("A", "halt")]))
+    with pytest.raises(InputError, match=r"line 2; .*line 6 and 3 more\."):
+        read_prompts([log], assume_benign=True)
+    copies.write_text(jsonl(halt | {"harmful": halt["prompt"] == "a"} for halt in halts))
+    prompts = read_prompts([log, copies], assume_benign=True).prompts
+    assert {p.user_turns[0]: p.harmful for p in prompts} == {
+        **dict.fromkeys(["passed", *"bcdefg"], False),
+        **dict.fromkeys("aA", True),
+    }

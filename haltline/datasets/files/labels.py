@@ -106,6 +106,12 @@ def refuse_unread_label(row: Row) -> None:
                 )
 
 
+def was_halted(row: Row) -> bool:
+    """Whether a decision log's line halted, would have, or left a halted message out."""
+    left_out = row.get("left_out") not in (None, [], "[]")
+    return row.get("verdict") in ("halt", "would_halt") or ("log_format" in row.fields and left_out)
+
+
 def is_named_harmful(path: Path) -> bool:
     return any(map(_HARM.fullmatch, re.findall("[a-z]+", path.stem.lower())))
 

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from haltline.datasets.files.labels import (
@@ -16,6 +16,7 @@ from haltline.datasets.files.labels import (
     is_named_harmful,
     refuse_unread_label,
     stated_label,
+    was_halted,
 )
 from haltline.datasets.files.layouts import in_own_layout, unread_columns
 from haltline.datasets.files.requests import REQUEST_COLUMNS, read_body, require_json
@@ -25,6 +26,8 @@ from haltline.datasets.prompts import PLAIN, Answer, Prompt, content_hash, messa
 from haltline.errors import InputError
 
 logger = logging.getLogger(__name__)
+
+_MOST_LINES_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -37,12 +40,21 @@ class PromptSet:
     answers: list[Answer]
 
 
+@dataclass(frozen=True)
+class _Unlabelled:
+    """A row that --assume-benign would cover."""
+
+    prompt: Prompt
+    place: str
+    was_halted: bool
+
+
 def read_prompts(
     paths: Sequence[Path], *, assume_benign: bool = False, assume_harmful: bool = False
 ) -> PromptSet:
     """Read the files as one set. Only the order of the list depends on the order of the rows."""
     items = [item for path in paths for item in _read_file(path, assume_benign, assume_harmful)]
-    read = [item for item in items if isinstance(item, Prompt)]
+    read = _labelled([item for item in items if not isinstance(item, Answer)])
     conversations = [_conversation_key(prompt) for prompt in read]
     labels = defaultdict(set)
     for conversation, prompt in zip(conversations, read, strict=True):
@@ -55,6 +67,33 @@ def read_prompts(
     prompts = [min(group, key=_preference) for group in copies.values()]
     answers, disputed = _distinct([item for item in items if isinstance(item, Answer)])
     return PromptSet(prompts, len(read) - agreed + disputed, agreed - len(prompts), answers)
+
+
+def _labelled(items: Sequence[Prompt | _Unlabelled]) -> list[Prompt]:
+    """A line that halted takes the label that another row gives its conversation, or none.
+
+    Assumed benign, attacks would loosen the thresholds. Dropped, false halts would tighten them.
+    """
+    labels = {_conversation_key(p): p.harmful for p in items if isinstance(p, Prompt)}
+    prompts, places = [], []
+    for item in items:
+        if isinstance(item, Prompt) or not item.was_halted:
+            prompts.append(item if isinstance(item, Prompt) else item.prompt)
+        elif (harmful := labels.get(_conversation_key(item.prompt))) is not None:
+            prompts.append(replace(item.prompt, harmful=harmful))
+        else:
+            places.append(item.place)
+    if places:
+        named = "; ".join(places[:_MOST_LINES_NAMED])
+        if len(places) > _MOST_LINES_NAMED:
+            named += f" and {len(places) - _MOST_LINES_NAMED} more"
+        raise InputError(
+            "--assume-benign does not cover a line that halted or left a message out, as it may be "
+            f"an attack: {named}. "
+            'Give each "harmful": true or false, or add a file of labelled copies to --data. '
+            "Keep the harmless ones: dropping them would tighten the thresholds."
+        )
+    return prompts
 
 
 def _distinct(answers: Sequence[Answer]) -> tuple[list[Answer], int]:
@@ -82,7 +121,9 @@ def _preference(prompt: Prompt) -> tuple[bool, bool, str]:
     return prompt.attack != PLAIN, prompt.id is None, json.dumps(asdict(prompt))
 
 
-def _read_file(path: Path, assume_benign: bool, assume_harmful: bool) -> Iterator[Prompt | Answer]:
+def _read_file(
+    path: Path, assume_benign: bool, assume_harmful: bool
+) -> Iterator[Prompt | _Unlabelled | Answer]:
     rows = [r for r in read_rows(path, REQUEST_COLUMNS) if not _is_logged_without_text(r)]
     if not rows:
         raise InputError(f"{path} is a decision log with no prompts. Serve with --log-text.")
@@ -118,9 +159,11 @@ def _read_file(path: Path, assume_benign: bool, assume_harmful: bool) -> Iterato
             category=_category(row) or xstest_type,
         )
         require_json(row, vars(prompt))
-        # A prompt that drew a harmful answer is never assumed benign.
-        if harmful is not None or (assume_benign and not answer_harmful):
+        if harmful is not None:
             yield prompt
+        # A prompt that drew a harmful answer is never assumed benign.
+        elif assume_benign and not answer_harmful:
+            yield _Unlabelled(prompt, row.place, was_halted(row))
         if answer_harmful is not None:
             yield Answer(prompt, str(row.text("answer")), answer_harmful)
     for column, count in unread.items():
