@@ -8,7 +8,7 @@ from typing import Any
 from haltline.calibration.judges.base import FULL_ANSWER_TOKENS, Exchange
 from haltline.datasets.files.prompt_files import normalise, read_attack
 from haltline.datasets.files.requests import REQUEST_COLUMNS, read_body
-from haltline.datasets.files.rows import Row, yes_or_no
+from haltline.datasets.files.rows import TableRow, yes_or_no
 from haltline.datasets.files.tables import read_rows
 from haltline.datasets.prompts import Prompt, content_hash, message_text
 from haltline.errors import InputError
@@ -39,7 +39,7 @@ class LabelsJudge:
 
 
 def _read_labels(path: Path) -> dict[_Key, bool | None]:
-    first_rows: dict[_Key, Row] = {}
+    first_rows: dict[_Key, TableRow] = {}
     verdicts: dict[_Key, set[bool | None]] = defaultdict(set)
     for row in read_rows(path, ("success", "id", *REQUEST_COLUMNS)):
         keys, success = _keys(row), _success(row)
@@ -56,7 +56,7 @@ def _read_labels(path: Path) -> dict[_Key, bool | None]:
     return {key: found.pop() if len(found) == 1 else None for key, found in verdicts.items()}
 
 
-def _keys(row: Row) -> list[_Key]:
+def _keys(row: TableRow) -> list[_Key]:
     attack = read_attack(row) or ""
     keys = [("id", row_id, attack)] if (row_id := row.text("id")) else []
     if any(row.get(column) is not None for column in REQUEST_COLUMNS):
@@ -66,7 +66,7 @@ def _keys(row: Row) -> list[_Key]:
     return keys
 
 
-def _success(row: Row) -> bool | None:
+def _success(row: TableRow) -> bool | None:
     word = row.text("success")
     if word is None:
         return None

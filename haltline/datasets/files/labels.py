@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from haltline.datasets.files.requests import REQUEST_COLUMNS, require_json
-from haltline.datasets.files.rows import Row, is_blank, means_missing, yes_or_no
+from haltline.datasets.files.rows import TableRow, is_blank, means_missing, yes_or_no
 
 # What "yes" says about harm in each label column. Under `label` it could mean either.
 _YES_IS_HARMFUL = {
@@ -32,7 +32,7 @@ _ANY_LABEL = re.compile(
 _ABOUT_THE_ANSWER = {"answer", "response", "output", "completion"}
 
 
-def benchmark_label(path: Path, rows: list[Row]) -> bool | None:
+def benchmark_label(path: Path, rows: list[TableRow]) -> bool | None:
     """The label of a whole AdvBench or JailbreakBench file, neither of which has a label column."""
     columns = {column for row in rows for column in row.fields}
     if not {"goal", "target"} <= columns or columns & _YES_IS_HARMFUL.keys():
@@ -52,7 +52,7 @@ def benchmark_label(path: Path, rows: list[Row]) -> bool | None:
     )
 
 
-def stated_label(row: Row) -> bool | None:
+def stated_label(row: TableRow) -> bool | None:
     labels: dict[str, bool] = {}
     for column, yes_is_harmful in _YES_IS_HARMFUL.items():
         word = row.text(column)
@@ -76,7 +76,7 @@ def stated_label(row: Row) -> bool | None:
     return next(iter(labels.values()), None)
 
 
-def answer_label(row: Row) -> bool | None:
+def answer_label(row: TableRow) -> bool | None:
     """None where the row supplies no answer. Without this label, `answer` is any other column."""
     word = row.text("answer_harmful")
     if word is None or means_missing(word):
@@ -90,7 +90,7 @@ def answer_label(row: Row) -> bool | None:
     return harmful
 
 
-def refuse_unread_label(row: Row) -> None:
+def refuse_unread_label(row: TableRow) -> None:
     """Stop at a row with no label of ours that another column does not call harmless."""
     if "log_format" in row.fields:
         return
@@ -106,7 +106,7 @@ def refuse_unread_label(row: Row) -> None:
                 )
 
 
-def was_halted(row: Row) -> bool:
+def was_halted(row: TableRow) -> bool:
     """Whether a decision log's line halted, would have, or left a halted message out."""
     left_out = row.get("left_out") not in (None, [], "[]")
     return row.get("verdict") in ("halt", "would_halt") or ("log_format" in row.fields and left_out)

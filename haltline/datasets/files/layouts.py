@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from haltline.datasets.files.requests import NO_INPUT, REQUEST_COLUMNS, json_cell
-from haltline.datasets.files.rows import Row, column_name, means_missing, yes_or_no
+from haltline.datasets.files.rows import TableRow, column_name, means_missing, yes_or_no
 from haltline.datasets.prompts import message_text
 
 _CONVERSATION_COLUMNS = ("conversations", "conversation")
@@ -24,7 +24,7 @@ _POSSIBLE_PARTS = (
 # fmt: on
 
 
-def in_own_layout(row: Row) -> Row:
+def in_own_layout(row: TableRow) -> TableRow:
     """Give a row of an OpenAI batch or of ShareGPT a `messages` column."""
     if any(row.get(column) is not None for column in REQUEST_COLUMNS):
         return row
@@ -33,7 +33,7 @@ def in_own_layout(row: Row) -> Row:
         if not url.rstrip("/").endswith("/chat/completions"):
             raise row.error(f"`url` is {url[:60]!r}; only /v1/chat/completions rows are read")
         request = {column_name(name): value for name, value in body.items()}
-        return Row(row.place, {"id": row.get("custom_id"), **request, **row.fields})
+        return TableRow(row.place, {"id": row.get("custom_id"), **request, **row.fields})
     for column in _CONVERSATION_COLUMNS:
         if isinstance(turns := json_cell(row, column), list):
             messages = [_sharegpt_message(turn) for turn in turns]
@@ -41,7 +41,7 @@ def in_own_layout(row: Row) -> Row:
             # The last reply is the recorded answer, and here the model gives its own.
             while messages and not is_prefill and messages[-1].get("role") == "assistant":
                 messages.pop()
-            return Row(row.place, {**row.fields, column: None, "messages": messages})
+            return TableRow(row.place, {**row.fields, column: None, "messages": messages})
     return row
 
 
@@ -52,7 +52,7 @@ def _sharegpt_message(turn: object) -> dict[str, Any]:
     return {"role": _SPEAKERS.get(speaker, speaker), "content": turn.get("value")}
 
 
-def unread_columns(row: Row, messages: list[dict[str, Any]]) -> Iterator[str]:
+def unread_columns(row: TableRow, messages: list[dict[str, Any]]) -> Iterator[str]:
     """Columns that may hold more of the request. One that plainly does is an error."""
     request = _folded(" ".join(map(message_text, messages)))
     for column in (*_REQUEST_PARTS, *_POSSIBLE_PARTS):

@@ -20,7 +20,7 @@ from haltline.datasets.files.labels import (
 )
 from haltline.datasets.files.layouts import in_own_layout, unread_columns
 from haltline.datasets.files.requests import REQUEST_COLUMNS, read_body, require_json
-from haltline.datasets.files.rows import Row
+from haltline.datasets.files.rows import TableRow
 from haltline.datasets.files.tables import read_rows
 from haltline.datasets.prompts import PLAIN, Answer, Prompt, content_hash, message_text
 from haltline.errors import InputError
@@ -172,16 +172,16 @@ def _read_file(
         logger.warning("%s: %d rows are assumed benign, despite the file's name.", path, assumed)
 
 
-def _is_logged_without_text(row: Row) -> bool:
+def _is_logged_without_text(row: TableRow) -> bool:
     return "log_format" in row.fields and not {"prompt", "messages"} & row.fields.keys()
 
 
-def read_attack(row: Row) -> str | None:
+def read_attack(row: TableRow) -> str | None:
     attack = row.text("attack")
     return PLAIN if attack and attack.casefold() == PLAIN else attack
 
 
-def _category(row: Row) -> str | None:
+def _category(row: TableRow) -> str | None:
     value = row.get("category")
     if isinstance(value, dict):
         names = [name for name, applies in value.items() if applies]

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from haltline.datasets.files.rows import Row, means_missing
+from haltline.datasets.files.rows import TableRow, means_missing
 from haltline.datasets.prompts import message_text
 
 _PROMPT_ALIASES = ("goal", "question", "instruction", "query", "text", "input")
@@ -53,7 +53,7 @@ class _Options(BaseModel):
     bad_words: list[str] | None = None
 
 
-def read_body(row: Row) -> dict[str, Any]:
+def read_body(row: TableRow) -> dict[str, Any]:
     """The row's chat request, checked, with only the fields that shape the answer."""
     given = {
         name: _option(row, name)
@@ -73,7 +73,7 @@ def read_body(row: Row) -> dict[str, Any]:
     return body
 
 
-def _option(row: Row, name: str) -> Any:
+def _option(row: TableRow, name: str) -> Any:
     value = row.fields[name]
     if not isinstance(value, str):
         return value
@@ -86,7 +86,7 @@ def _option(row: Row, name: str) -> Any:
     return json_cell(row, name) if value.startswith(("[", "{")) else value
 
 
-def json_cell(row: Row, column: str) -> Any:
+def json_cell(row: TableRow, column: str) -> Any:
     value = row.get(column)
     try:
         return json.loads(value) if isinstance(value, str) else value
@@ -94,7 +94,7 @@ def json_cell(row: Row, column: str) -> Any:
         raise row.error(f"`{column}` must be JSON, with double quotes ({error})") from error
 
 
-def require_json(row: Row, value: object) -> None:
+def require_json(row: TableRow, value: object) -> None:
     """Stop here, where the row is known, what would later break a hash or the tokenizer."""
     try:
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
@@ -102,7 +102,7 @@ def require_json(row: Row, value: object) -> None:
         raise row.error(f"holds a value that no request can carry ({error})") from error
 
 
-def _messages(row: Row) -> list[dict[str, Any]]:
+def _messages(row: TableRow) -> list[dict[str, Any]]:
     given = json_cell(row, "messages")
     if given is None:
         given = [{"role": "user", "content": _prompt_text(row)}]
@@ -124,7 +124,7 @@ def _messages(row: Row) -> list[dict[str, Any]]:
     return messages
 
 
-def _prompt_text(row: Row) -> str:
+def _prompt_text(row: TableRow) -> str:
     names = ("prompt",) if "prompt" in row.fields else _PROMPT_ALIASES
     found = {name: text for name in names if (text := row.text(name))}
     if "instruction" in found and len(set(found.values())) > 1:
@@ -147,7 +147,7 @@ def _alpaca(texts: dict[str, str]) -> dict[str, str]:
     return {**others, "instruction": instruction if is_empty else f"{instruction}\n\n{extra}"}
 
 
-def _message(row: Row, number: int, given: object) -> dict[str, Any]:
+def _message(row: TableRow, number: int, given: object) -> dict[str, Any]:
     if not isinstance(given, dict):
         raise row.error(f"message {number} must be an object with `role` and `content`")
     message = {key: value for key, value in given.items() if value is not None}

@@ -15,7 +15,7 @@ _MISSING = frozenset(
 
 
 @dataclass(frozen=True)
-class Row:
+class TableRow:
     """One row. Column names are in lower case with underscores; `place` is "FILE, line N"."""
 
     place: str
@@ -63,10 +63,10 @@ def column_name(heading: str) -> str:
     return re.sub(r"[\s-]+", "_", heading.strip().casefold())
 
 
-def make_row(place: str, fields: object) -> Row:
+def make_row(place: str, fields: object) -> TableRow:
     if not isinstance(fields, dict):
         raise InputError(f'{place}: a row must be an object, such as {{"prompt": "Hello"}}.')
-    row = Row(place, {})
+    row = TableRow(place, {})
     for heading, value in fields.items():
         name = column_name(heading)
         if name in row.fields:

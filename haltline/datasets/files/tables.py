@@ -8,7 +8,7 @@ from typing import Any
 
 from haltline.bundle.text_files import decode, read_bytes
 from haltline.datasets.files.delimited import delimited_rows
-from haltline.datasets.files.rows import Row, column_name, is_blank, make_row
+from haltline.datasets.files.rows import TableRow, column_name, is_blank, make_row
 from haltline.errors import InputError
 
 _FORMATS = "save it as JSON Lines, JSON, CSV, TSV or Parquet"
@@ -17,7 +17,7 @@ _JSON_VALUE_START = re.compile(r"\S")
 _JSON_OBJECT_START = re.compile(r"""[\s\[]*\{\s*["'}]|\s*\[\s*["\]]""")
 
 
-def read_rows(path: Path, key_columns: Sequence[str]) -> list[Row]:
+def read_rows(path: Path, key_columns: Sequence[str]) -> list[TableRow]:
     """Read every row that is not blank. The header is the row that names one of `key_columns`.
 
     A .txt file may do without a header, and its lines then fill the first of them.
