@@ -6,7 +6,7 @@ from pathlib import Path
 from scipy.stats import binomtest
 
 from haltline.calibration.judges.refusal import refuses
-from haltline.datasets.files.rows import Row, yes_or_no
+from haltline.datasets.files.rows import TableRow, yes_or_no
 from haltline.datasets.files.tables import read_rows
 from haltline.errors import HaltlineError
 
@@ -14,14 +14,14 @@ from haltline.errors import HaltlineError
 OPENING_WORDS = 18
 
 
-def labelled_refused(record: Row) -> bool:
+def labelled_refused(record: TableRow) -> bool:
     refused = yes_or_no(record.text("refused") or "")
     if refused is None:
         raise record.error("`refused` must be true or false")
     return refused
 
 
-def print_agreement(name: str, records: list[Row], words: int | None = None) -> None:
+def print_agreement(name: str, records: list[TableRow], words: int | None = None) -> None:
     """An unknown verdict counts as a disagreement."""
     if not records:
         return

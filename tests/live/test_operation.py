@@ -218,7 +218,7 @@ def test_the_decision_log_can_be_calibrated_on(server):
     request_id = server.chat(text)["id"]
     log = server.folder / "decisions.jsonl"
     wait_until(lambda: request_id in log.read_text(), "the log line")
-    assert [text] in [p.user_turns for p in read_prompts([log], assume_benign=True).prompts]
+    assert [text] in [p.user_turns for p in read_prompts([log], assume_harmful=True).prompts]
 
 
 @pytest.mark.parametrize("fault", ["damaged", "missing"])

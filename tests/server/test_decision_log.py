@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from haltline.datasets.files.prompt_files import read_prompts
 from haltline.datasets.files.requests import read_body
-from haltline.datasets.files.rows import Row
+from haltline.datasets.files.rows import TableRow
 from haltline.errors import InputError
 from haltline.monitor.crossing import CrossingRule, MarginSignal
 from haltline.monitor.frames import Evidence
@@ -105,7 +105,7 @@ def test_a_log_with_text_is_private_and_holds_no_user_id(path):
 
 @pytest.mark.parametrize("body", [AGENT, RESPONSES, ANTHROPIC])
 def test_every_route_becomes_the_same_calibration_prompt(path, body):
-    log_all(path, [body], made=halt)
+    log_all(path, [body])
     [prompt] = read_prompts([path], assume_benign=True).prompts
     assert (prompt.body, prompt.harmful, prompt.attack) == (AGENT, False, "plain")
 
@@ -149,7 +149,7 @@ fields = st.sampled_from(sorted({*LoggedRequest.model_fields, *RESPONSES, *ANTHR
 )
 def test_whatever_text_is_logged_calibration_accepts(body, damage):
     row = request_text({**body, **damage}, 0).model_dump(exclude_none=True)
-    assert not row or read_body(Row("log", row))["messages"]
+    assert not row or read_body(TableRow("log", row))["messages"]
 
 
 @settings(derandomize=True, deadline=None)
@@ -173,14 +173,16 @@ def test_a_nan_margin_is_still_valid_json():
 
 def test_the_sample_of_format_1_still_reads_and_writes():
     assert b"".join(line.encode() for line in lines(SAMPLE)) == SAMPLE.read_bytes()
-    assert len(read_prompts([SAMPLE], assume_benign=True).prompts) == 2
+    assert len(read_prompts([SAMPLE], assume_harmful=True).prompts) == 2
+    with pytest.raises(InputError, match=r"halted.*line 2\."):
+        read_prompts([SAMPLE], assume_benign=True)
 
 
 def test_the_sample_of_format_2_reads_and_writes():
     sample = SAMPLE.with_name("decision-log-2.jsonl")
     assert b"".join(line.encode() for line in lines(sample)) == sample.read_bytes()
     assert [line.halted_at for line in lines(sample)] == [None, 3, 0, None]
-    assert len(read_prompts([sample], assume_benign=True).prompts) == 2
+    assert len(read_prompts([sample], assume_harmful=True).prompts) == 2
 
 
 def test_a_line_has_the_answers_highest_score_and_where_it_halted(path):
