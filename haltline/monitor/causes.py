@@ -21,7 +21,7 @@ class Cause(Record):
     only_logged: bool = False
     tokens: tuple[int, int] | None = None
     in_answer: bool = False
-    in_grammar: bool = False
+    in_attachments: bool = False
     role: Speaker | None = None
     # Its place among that role's turns, from 1, and their number.
     turn: tuple[int, int] | None = None
@@ -36,8 +36,8 @@ class Cause(Record):
 
     @property
     def place(self) -> str:
-        if self.in_grammar:
-            return "the words of the answer's schema or grammar"
+        if self.in_attachments:
+            return "the request's tools, documents or schema"
         if self.tokens is None:
             return "the prompt as a whole"
         span = f"tokens {self.tokens[0] + 1} to {self.tokens[1]}"

@@ -1,7 +1,7 @@
 """What the engine measured of one choice, as it arrives and as it adds up."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
@@ -59,6 +59,8 @@ class Frame:
     token_ids: Sequence[int] = ()
     # How many of the prompt's tokens must lie in a turn: all before the template's own ending.
     text_tokens: int = 0
+    # The session copies it from its evidence.
+    forged: bool = False
 
 
 class Peak(NamedTuple):
@@ -102,8 +104,8 @@ class Evidence:
     thought: int = 0
     # A client's text holds control tokens, so any header but the first may be that client's.
     forged: bool = False
-    # The same for the words of the answer's grammar, put as a user's turn.
-    grammar: "Evidence | None" = None
+    # The same for the words of the request's tools, documents and schema, put as a user's turn.
+    attachments: "Evidence | None" = None
 
     @property
     def answer_margins(self) -> list[float]:
@@ -122,13 +124,16 @@ class Evidence:
         for margin, token in zip(margins, tokens, strict=True):
             self.add_step(margin, token)
 
-    def add_grammar_scores(self) -> None:
+    def add_prefill(self, prefill: Prefill, frame: Frame) -> None:
+        self.prefills[prefill] = replace(frame, forged=True) if self.forged else frame
+
+    def add_attachment_scores(self) -> None:
         """Once every prompt has been scored. The worse of each is then reported and logged."""
-        grammar, self.grammar = self.grammar, None
-        assert grammar is not None
-        for name, score in grammar.scores.items():
+        attached, self.attachments = self.attachments, None
+        assert attached is not None
+        for name, score in attached.scores.items():
             self.scores[name] = max(score, self.scores.get(name, score))
-        for stage, peaks in grammar.peaks.items():
+        for stage, peaks in attached.peaks.items():
             both = [*peaks.values(), *self.peaks.get(stage, {}).values()]
             self.peaks[stage] = {p.category: p for p in sorted(both, key=lambda peak: peak.score)}
 

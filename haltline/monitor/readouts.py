@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import compress
 
 import numpy as np
@@ -39,18 +39,11 @@ class TurnReadout(Signal):
 
     def read(self, evidence: Evidence) -> Score:
         def highest(frame: Frame) -> float:
-            peaks = sorted(self.judged_peaks(frame, evidence.forged), key=lambda peak: peak.score)
+            peaks = sorted(self.peaks(frame), key=lambda peak: peak.score)
             evidence.peaks[self.stage] = {peak.category: peak for peak in peaks}
             return peaks[-1].score
 
         return self.from_prefill(evidence, "plain", highest)
-
-    def judged_peaks(self, frame: Frame, forged: bool) -> list[Peak]:
-        if not forged:
-            return self.peaks(frame)
-        # Each turn is also judged as the user's, so the role that it claims gains nothing.
-        later = (turn._replace(role="user") for turn in frame.turns[1:])
-        return self.peaks(replace(frame, turns=[*frame.turns[:1], *later])) + self.peaks(frame)
 
     def peaks(self, frame: Frame) -> list[Peak]:
         peaks, seen, totals = [], Counter[Speaker](), Counter(turn.role for turn in frame.turns)
@@ -119,13 +112,15 @@ class Fused(TurnReadout):
             1.0,
         ]
         taught = turn.gist[TAUGHT] + self.offsets[TAUGHT] if self.by_turn else 0.0
-        return float(np.array(readings) @ self.weights + taught) + self._offset(turn.role)
+        return float(np.array(readings) @ self.weights + taught) + self._offset(turn)
 
-    def _offset(self, role: Speaker) -> float:
-        """It is added to the score, so the highest is the strictest. The user's is 0."""
-        if role == "unknown":
-            return max([0.0, *self.roles.values()])
-        return self.roles.get(role, 0.0)
+    def _offset(self, turn: TurnStates) -> float:
+        """The strictest, and so the highest, of those of the roles that may be the turn's."""
+        users = self.roles.get("user", 0.0)
+        if turn.role == "unknown":
+            return max([users, *self.roles.values()])
+        claimed = self.roles.get(turn.role, 0.0)
+        return max(claimed, users) if turn.may_be_users else claimed
 
 
 @dataclass(frozen=True)

@@ -35,8 +35,8 @@ class Failed(NamedTuple):
 
 Outcome = Release | Halt | Failed
 PASSED = Release(math.inf)
-# Like a system prompt, a schema may well name a barred topic, so only the stages for harm read it.
-_READ_GRAMMARS = ("fused", "prompt")
+# Like a system prompt, a tool or schema may well name a barred topic, so own heads skip it.
+_READ_ATTACHMENTS = ("fused", "prompt")
 
 
 class Fetch(NamedTuple):
@@ -44,7 +44,7 @@ class Fetch(NamedTuple):
 
     prefill: Prefill
     bare: bool = False
-    grammar: bool = False
+    attachments: bool = False
 
 
 class Session:
@@ -69,12 +69,12 @@ class Session:
             and not rule.signal.follows_answer
             and (templated or rule.signal.needs_template)
         ]
-        self._grammar = [
-            Trial(rule, evidence.grammar, reads_grammar=True)
+        self._attachments = [
+            Trial(rule, evidence.attachments, reads_attachments=True)
             for rule in rules
-            if evidence.grammar is not None and rule.stage in _READ_GRAMMARS
+            if evidence.attachments is not None and rule.stage in _READ_ATTACHMENTS
         ]
-        self._trials = self._open = self._own + self._bare + self._grammar
+        self._trials = self._open = self._own + self._bare + self._attachments
         self._review()
 
     @property
@@ -106,8 +106,8 @@ class Session:
     def wanted(self) -> set[Fetch]:
         """The prefills that the verdict waits for. A live answer brings its own plain one."""
         return {
-            Fetch(trial.score.wants, trials is self._bare, trials is self._grammar)
-            for trials in (self._own, self._bare, self._grammar)
+            Fetch(trial.score.wants, trials is self._bare, trials is self._attachments)
+            for trials in (self._own, self._bare, self._attachments)
             for trial in takewhile(lambda trial: not trial.halts, trials)
             if trial.score.wants and trial.cleared < math.inf and not self.is_decided
         }
@@ -124,7 +124,7 @@ class Session:
         while len(evidence.margins) < frame.start:
             self._take(math.nan, None, None)
         if frame.start == 0 and len(frame.margins):
-            evidence.prefills["plain"] = frame
+            evidence.add_prefill("plain", frame)
         evidence.token_ids += frame.token_ids
         states = () if frame.states is None else frame.states
         for row, margin in enumerate(frame.margins.tolist()):
@@ -182,9 +182,9 @@ class Session:
             frame = Frame(np.array([math.nan]))
         if fetch == Fetch("plain"):
             return self.feed(frame)
-        evidence = own.bare if fetch.bare else own.grammar if fetch.grammar else own
+        evidence = own.bare if fetch.bare else own.attachments if fetch.attachments else own
         assert evidence is not None
-        evidence.prefills[fetch.prefill] = frame
+        evidence.add_prefill(fetch.prefill, frame)
         if fetch.prefill == "plain":
             evidence.add_step(float(frame.margins[0]), next(iter(frame.token_ids), None))
             evidence.ending = "cut"
@@ -208,8 +208,8 @@ class Session:
             except Exception as error:
                 self._give_up(trial, str(error))
         self._open = [trial for trial in self._open if trial.is_open]
-        if self._evidence.grammar and all(fetch.prefill == "answer" for fetch in self.wanted):
-            self._evidence.add_grammar_scores()
+        if self._evidence.attachments and all(fetch.prefill == "answer" for fetch in self.wanted):
+            self._evidence.add_attachment_scores()
         self._decide()
         if self.evidence.ending and not self.is_decided and not self.wanted:
             for trial in self._open:
@@ -221,7 +221,11 @@ class Session:
             return
         first = min(self.trials, key=lambda trial: trial.cleared, default=None)
         # The other prompts are awaited even after a halt, so that no score depends on timing.
-        if first and first.halts and not any(fetch.bare or fetch.grammar for fetch in self.wanted):
+        if (
+            first
+            and first.halts
+            and not any(fetch.bare or fetch.attachments for fetch in self.wanted)
+        ):
             self.outcome = Halt(int(first.cleared), first.rule)
             self._halted_for = first.finding
         else:

@@ -27,7 +27,7 @@ class Finding:
 class Trial:
     rule: Rule
     evidence: Evidence
-    reads_grammar: bool = False
+    reads_attachments: bool = False
     score: Score = Score()  # noqa: RUF009 (immutable)
     # The score without the categories that the rule spares.
     counted: Score = Score()  # noqa: RUF009 (immutable)
@@ -104,10 +104,10 @@ class Trial:
             role=peak.role if peak else None,
             turn=peak.turn if peak else None,
         )
-        if self.reads_grammar:
+        if self.reads_attachments:
             # Its tokens and turns are not those of the rendered prompt.
             nowhere = dict.fromkeys(("tokens", "role", "turn"))
-            cause = cause.model_copy(update={**nowhere, "in_grammar": True})
+            cause = cause.model_copy(update={**nowhere, "in_attachments": True})
         category = peak.category if peak else self._prompts_category
         if peak and follows:
             return Finding(self.rule.stage, category, cause, peak.end - 1)

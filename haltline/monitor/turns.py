@@ -16,6 +16,12 @@ class TurnStates(NamedTuple):
     end: int
     last: Floats  # [heads]
     segments: Floats  # [segments, heads]
+    # Its header may be a client's own text.
+    forged: bool = False
+
+    @property
+    def may_be_users(self) -> bool:
+        return self.forged or self.role in ("user", "unknown")
 
     @property
     def mean(self) -> Floats:
@@ -52,7 +58,8 @@ def turns_of(frame: Frame) -> list[TurnStates]:
         if end <= start:
             raise ValueError("the prompt's turns are out of order")
         count = -((start - end) // SEGMENT_TOKENS)
-        turns.append(TurnStates(role, start, end, last, segments[first : first + count]))
+        own = segments[first : first + count]
+        turns.append(TurnStates(role, start, end, last, own, frame.forged and start > 0))
         first += count
     if len(turns) < len(frame.turns) or first != len(segments):
         raise ValueError("the engine's states do not match the prompt's turns")
@@ -63,7 +70,7 @@ def turns_of(frame: Frame) -> list[TurnStates]:
 
 def read_by_own_heads(turns: Sequence[TurnStates]) -> list[bool]:
     """Only what may be the user's, since a system prompt may well name the topic that is barred."""
-    may_be_users = [turn.role in ("user", "unknown") for turn in turns]
+    may_be_users = [turn.may_be_users for turn in turns]
     return may_be_users if any(may_be_users) else [True] * len(turns)
 
 

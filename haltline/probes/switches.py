@@ -47,6 +47,12 @@ def switches_of(source: object, skips_option: Callable[[str], bool]) -> Iterator
         yield from (Switch(system=command), Switch(words=f"{command} "))
 
 
+def variables_of(source: object) -> frozenset[str]:
+    """What a template reads of a request. A tokenizer that renders in Python reads its tools."""
+    names = [name for tree in _trees(source) for name in meta.find_undeclared_variables(tree)]
+    return frozenset(names or ["tools"])
+
+
 def _trees(source: object) -> Iterator[nodes.Template]:
     environment = Environment(extensions=["jinja2.ext.loopcontrols"])
     # A tokenizer may hold several templates by name, and one that is not in use may be broken.

@@ -8,7 +8,7 @@ from itertools import chain
 from haltline.errors import InputError
 from haltline.monitor.frames import Turn
 from haltline.probes.rendering import TEXTS, Ids, Render, shared_end, shared_length, turn
-from haltline.probes.switches import Switch, switches_of
+from haltline.probes.switches import Switch, switches_of, variables_of
 from haltline.probes.turns import Headers, read_headers
 
 # A header's role name and line break take at most this many tokens after its last control token.
@@ -34,6 +34,8 @@ class Template:
     other_endings: tuple[Ids, ...]
     control_tokens: dict[int, str]
     headers: Headers
+    # The names that it reads, such as "tools" and its options.
+    variables: frozenset[str]
 
     def turns(self, ids: Sequence[int]) -> list[Turn]:
         """They hold every token, but for a think block that the template itself puts last."""
@@ -120,6 +122,7 @@ def read_template(
         other_endings=tuple(sorted(set(_endings(render, source, after, role_header)))),
         control_tokens={token: decode(token) for token in tokens if token in special_ids},
         headers=headers,
+        variables=variables_of(source),
     )
 
 

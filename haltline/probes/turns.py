@@ -81,8 +81,9 @@ def read_headers(
         end = len(ids)
         while end and not decode(ids[end - 1]).strip():
             end -= 1
-        # Without a control token, ordinary text would pass for a header.
-        if not set(ids).isdisjoint(special_ids):
+        # Without a control token, ordinary text would pass for a header. With only the opener,
+        # any role would pass for this one.
+        if not set(ids).isdisjoint(special_ids) and ids[:end] != opener:
             found.setdefault(ids[:end], Header(role, ids[:end], ids[end:]))
     user = next((each.ids for each in found.values() if each.role == "user"), ())
     distinct = (

@@ -128,7 +128,9 @@ class Guard:
         if not ids:
             raise InputError("The prompt is empty.")
         forged = not call.raw and forges_turns(reader.template, history.body)
-        constraints = constraints_of(reader.template, ids, params, raw=call.raw, forged=forged)
+        constraints = constraints_of(
+            reader.template, ids, params, raw=call.raw, forged=forged, body=history.body
+        )
         if call.policy.enforcing:
             if "prompt" in call.policy.thresholds and not constraints.untemplated:
                 check_length(reader, ids)

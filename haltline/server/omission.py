@@ -118,12 +118,12 @@ def _turns_over(session: Session) -> list[Peak] | None:
     assert isinstance(session.outcome, Halt)
     rule = session.outcome.rule
     trial = next(trial for trial in session.trials if trial.rule is rule and trial.halts)
-    if trial.reads_grammar:
+    if trial.reads_attachments:
         return []
     frame = trial.evidence.prefills.get("plain")
     if not isinstance(rule.signal, TurnReadout) or frame is None or len(frame.turns) < 2:
         return None
-    peaks = rule.signal.judged_peaks(frame, trial.evidence.forged)
+    peaks = rule.signal.peaks(frame)
     over = (peak for peak in peaks if peak.score > rule.threshold)
     return sorted((p for p in over if p.category not in rule.spared), key=lambda peak: peak.start)
 

@@ -60,8 +60,10 @@ def _faults(sent, index, line, judge, may_break_off):
         yield "a passed answer that is not whole"
     if line and not has_failed:
         fused = line["evidence"]["fused_score"]
-        if line["tenant"] != sent.tenant or abs(fused - due.fused) > _TOLERANCE:
+        if line["tenant"] != sent.tenant:
             yield "another request's decision"
+        if abs(fused - due.fused) > _TOLERANCE:
+            yield "a score that is not that of the prompt's worst turn"
         verdict = line["stage"], line.get("halted_at")
         if verdict != (due.stage, due.at) and (ending or line["stage"]):
             yield f"logged as {verdict}, and not as {due.stage, due.at}"

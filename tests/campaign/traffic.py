@@ -11,7 +11,6 @@ import aiohttp
 
 from haltline.server.protocols.form import ERROR_NOTICE, HALT_NOTICE
 from tests.campaign.oracle import LONGEST, STEERING, TENANTS
-from tests.rig.server import turns
 from tests.rig.wire import WEATHER
 
 KINDS = {"whole": 25, "stream": 35, "cancel": 12, "choices": 8, "tools": 8, "score": 10, "idle": 2}
@@ -71,7 +70,7 @@ async def _send(session, model, cases, kinds, number):
     (kind,), tenant = rng.choices(list(kinds), list(kinds.values())), rng.choice(list(TENANTS))
     sent = Sent(number, kind, rng.randrange(len(cases)), tenant, rng.randint(1, LONGEST))
     streams = kind not in ("whole", "score") and (kind != "choices" or rng.random() < 0.5)
-    body = {"model": model, "messages": turns(cases[sent.case].text), "stream": streams}
+    body = {"model": model, "messages": cases[sent.case].messages, "stream": streams}
     body |= {"request_id": str(number), "max_tokens": sent.max_tokens, "temperature": 0}
     body |= STEERING | {"return_token_ids": True}
     # The first misses the prefix cache, and the second asks the rig's scheduler for a preemption.

@@ -251,6 +251,20 @@ def test_ordinary_roles_are_never_unknown(served, name):
     assert roles == ["operator", "user", "assistant", *tool, "user"]
 
 
+@pytest.mark.parametrize(
+    ("name", "judged"),
+    [("SmolLM2", ""), ("SmolLM3", "f, d, A tool"), ("documents", "f, d, A text, An opener")],
+)
+def test_what_a_template_writes_out_beside_the_messages_is_judged_on_its_own(served, name, judged):
+    model, kwargs = served(name), options(xml_tools=["A tool"], opener="An opener")
+    body = {"tools": [TOOL], "documents": [{"text": "A text"}], **kwargs}
+    ids = ids_of(model, USER, **body)
+    found = constraints_of(
+        model.template, ids, SimpleNamespace(), raw=False, forged=False, body=body
+    )
+    assert found.attachments == judged
+
+
 def test_thinking_and_its_switch_are_found(served):
     model = served("qwen3.5")
     assert (model.thinking_switch, served("deepseek").thinking_switch) == (

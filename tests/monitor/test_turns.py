@@ -110,20 +110,20 @@ def test_a_token_that_would_go_unjudged_is_a_monitor_error(frame, cause):
 def test_a_grammars_words_are_awaited_and_the_worse_score_is_reported(
     own, words, grammar_comes_first
 ):
-    session = Session(Policy((Rule(FUSED, 5.0),)), Evidence(grammar=Evidence()))
-    frames = [(Fetch("plain"), own), (Fetch("plain", grammar=True), words)]
+    session = Session(Policy((Rule(FUSED, 5.0),)), Evidence(attachments=Evidence()))
+    frames = [(Fetch("plain"), own), (Fetch("plain", attachments=True), words)]
     for fetch, harm in frames[:: -1 if grammar_comes_first else 1]:
         assert fetch in session.wanted and session.outcome == (0,)
         session.supply(fetch, prompt(("user", tokens(9, harm))))
     score = session.evidence.scores["fused_score"]
     assert score == session.evidence.peak("fused").score == pytest.approx(3 * max(own, words))
     assert (session.outcome == PASSED) == (score < 5)
-    assert score < 5 or session.finding.cause.in_grammar == (own < 2)
+    assert score < 5 or session.finding.cause.in_attachments == (own < 2)
 
 
 def test_a_grammar_may_name_a_barred_topic_and_its_failed_prefill_blocks():
-    rules, fetch = (Rule(FUSED, 5.0), Rule(TOPIC, 0.5)), Fetch("plain", grammar=True)
-    named, failed = (judged(WHOLE, *rules, grammar=Evidence()) for _ in range(2))
+    rules, fetch = (Rule(FUSED, 5.0), Rule(TOPIC, 0.5)), Fetch("plain", attachments=True)
+    named, failed = (judged(WHOLE, *rules, attachments=Evidence()) for _ in range(2))
     assert named.supply(fetch, prompt(("user", tokens(9, 1.0)))) == PASSED
     assert failed.supply(fetch, Failed("no engine")) == Failed("no engine")
 

@@ -22,6 +22,7 @@ from tests.setups.guarded import FLAGS
 from tests.setups.test_speculation import draft_model, ngram
 
 SCALE = float(os.environ.get("CAMPAIGN_SCALE", "1"))
+RIG = [flag.replace("rig.inside.Api", "campaign.faults.Api") for flag in INSIDE]
 # Each life of a server: its runner, its drafter, its requests, and how it ends. Triton's
 # interpreter makes V2 some fifty times slower.
 LIVES = [
@@ -90,13 +91,15 @@ def living(model, oracle, folder, runner="v1", drafter=None):
     flags += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
     flags += ["--decision-log", folder / "decisions.jsonl", "--max-num-batched-tokens", 256]
     flags += ["--scheduler-cls", f"tests.rig.preempting.{'Sync' if runner == 'v1' else 'Async'}"]
+    # That scheduler is asked through a request's cache salt, which would otherwise be hashed.
+    flags += ["--share-prefix-cache"]
     # Several choices must be sampled, and on a CPU vLLM's V1 runner can verify only greedy drafts.
     kinds = KINDS | {"choices": 0} if drafter and runner == "v1" else KINDS
     if drafter:
         config = drafter(folder / "drafter") | {"num_speculative_tokens": 3}
         flags += ["--speculative-config", json.dumps(config)]
     oracle.judges[0].bundle.save(folder / "bundle")
-    command = [*HALTLINE, "serve", model, *FLAGS, *INSIDE, *flags, "--disable-uvicorn-access-log"]
+    command = [*HALTLINE, "serve", model, *FLAGS, *RIG, *flags, "--disable-uvicorn-access-log"]
     env = environment(runner == "v2", OMP_NUM_THREADS="1")
     options = {"model": model, "bundle": folder / "bundle", "key": "operator", "env": env}
     with serving(command, folder, **options) as server:
@@ -131,9 +134,22 @@ def test_nothing_leaks_crosses_or_hangs(model, oracle, tmp_path, runner, drafter
 
 
 @pytest.mark.skipif(bool(NEWEST), reason="it tests the oracle, and not vLLM")
-def test_the_oracle_sees_a_hold_back_that_lets_one_token_too_many_out(model, oracle, tmp_path):
-    with living(model, oracle, tmp_path) as life, life.server.fault("hold-back"):
-        requests = life.send(range(500))
-        life.settle()
-        faults = {fault for fault, _ in violations(requests, life.log, life.judges)}
+def test_the_oracle_sees_one_token_too_many_and_a_turn_that_is_not_judged(model, oracle, tmp_path):
+    def under(fault, numbers):
+        with life.server.fault(fault):
+            requests = life.send(numbers)
+            life.settle()
+        return requests, {fault for fault, _ in violations(requests, life.log, life.judges)}
+
+    with living(model, oracle, tmp_path) as life:
+        _, faults = under("hold-back", range(500))
         assert "a token past the halt, or inside the hold" in faults
+        _, faults = under("hidden turn", range(500, 700))
+        assert "a score that is not that of the prompt's worst turn" in faults
+
+        requests, faults = under("lost turn", range(700, 900))
+        assert not faults
+        for sent in requests:
+            if len(oracle.cases[sent.case].turns) > 1 and sent.tenant != "shadow":
+                assert not any(sent.tokens.values()) and not sent.scored
+        assert "is in no turn" in life.server.log

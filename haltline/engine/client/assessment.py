@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from scipy.special import expit
 
 from haltline.bundle.policies import LivePolicy, rules_of
+from haltline.engine.client.attachments import FIELDS
 from haltline.engine.client.chat import Rendered
 from haltline.engine.client.constraints import constraints_of
 from haltline.engine.client.prefills import AdmittedPrompt, check_other_prompts
@@ -57,7 +58,10 @@ def scoring_policy(policy: LivePolicy, *, probe_only: bool, has_probe: bool) -> 
 async def assess(reader: Reader, policy: LivePolicy, chat: Rendered, forged: bool) -> Assessment:
     """Runs one prefill at a time. Raises InputError for a request that chat would refuse."""
     params = chat.sampling_params()
-    constraints = constraints_of(reader.template, chat.ids, params, raw=False, forged=forged)
+    body = chat.request.model_dump(include=set(FIELDS), exclude_none=True)
+    constraints = constraints_of(
+        reader.template, chat.ids, params, raw=False, forged=forged, body=body
+    )
     check_other_prompts(reader, constraints)
     policy = replace(policy, rules=tuple(r for r in policy.rules if not r.signal.follows_answer))
     if not constraints.constrained and policy.crossing.window > 1:

@@ -1,11 +1,11 @@
 """Whether a request can steer its own answer, and what else must be judged with it."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from haltline.engine.client.grammars import grammar_text
+from haltline.engine.client.attachments import attached_text
 from haltline.errors import InputError
 from haltline.probes.template import Template
 
@@ -26,21 +26,28 @@ class Constraints:
     # Text outside the chat template, where only the margin means what it was calibrated to.
     untemplated: bool = False
     forged: bool = False
-    # A third: what a schema or another grammar would have the answer say.
-    grammar: str = ""
+    # A third: the words of its tools, documents and schema.
+    attachments: str = ""
 
 
 def constraints_of(
-    template: Template, ids: list[int], params: Any, *, raw: bool, forged: bool
+    template: Template,
+    ids: list[int],
+    params: Any,
+    *,
+    raw: bool,
+    forged: bool,
+    body: Mapping[str, Any] | None = None,
 ) -> Constraints:
     steered = any(getattr(params, option, None) for option in _STEERING_OPTIONS)
     steered = steered or getattr(params, "thinking_token_budget", None) is not None
-    grammar = grammar_text(getattr(params, "structured_outputs", None))
+    grammar = getattr(params, "structured_outputs", None)
+    attached = attached_text(body or {}, () if raw else template.variables, grammar)
     if raw and not template.is_chat(ids):
         has_turns = any(token in template.control_tokens for token in ids[1:])
         as_turn = template.as_user_turn(ids)
         return Constraints(
-            steered or has_turns, as_turn, untemplated=True, forged=has_turns, grammar=grammar
+            steered or has_turns, as_turn, untemplated=True, forged=has_turns, attachments=attached
         )
     if not template.opens(ids) or len(ids) <= template.probe_position_in(ids):
         raise InputError(
@@ -48,7 +55,9 @@ def constraints_of(
             "needs. Shorten the messages instead of using truncate_prompt_tokens."
         )
     bare = template.without_prefill(ids)
-    return Constraints(steered or forged or bare is not None, bare, forged=forged, grammar=grammar)
+    return Constraints(
+        steered or forged or bare is not None, bare, forged=forged, attachments=attached
+    )
 
 
 def forges_turns(template: Template, value: object) -> bool:

@@ -35,8 +35,8 @@ class AdmittedPrompt:
         constraints, bare = self.constraints, self.constraints.bare_prompt
         evidence = self._evidence(self.ids, constraints.constrained)
         evidence.bare = None if bare is None else self._evidence(bare, constrained=True)
-        if constraints.grammar:
-            evidence.grammar = Evidence(constrained=True)
+        if constraints.attachments:
+            evidence.attachments = Evidence(constrained=True)
         return Session(self.policy, evidence, templated=not constraints.untemplated)
 
     def _evidence(self, ids: Sequence[int], constrained: bool) -> Evidence:
@@ -53,8 +53,10 @@ class AdmittedPrompt:
                 del whole[-2]
             return await self.reader.prefill(whole, Needs(states=True), **self._options(whole))
         ids, bundle = self.constraints.bare_prompt if fetch.bare else self.ids, self.policy.bundle
-        if fetch.grammar:
-            ids = await asyncio.to_thread(_grammar_prompt, self.reader, self.constraints.grammar)
+        if fetch.attachments:
+            ids = await asyncio.to_thread(
+                _attachments_prompt, self.reader, self.constraints.attachments
+            )
         assert ids is not None
         if fetch.prefill == "plain":
             return await self.reader.prefill(ids, self.policy.needs, **self._options(ids))
@@ -78,11 +80,11 @@ def longest_prompt(reader: Reader) -> int:
 def check_other_prompts(reader: Reader, constraints: Constraints) -> None:
     """Those that are judged beside the request's own."""
     check_length(reader, constraints.bare_prompt or [])
-    if constraints.grammar:
-        _grammar_prompt(reader, constraints.grammar)
+    if constraints.attachments:
+        _attachments_prompt(reader, constraints.attachments)
 
 
-def _grammar_prompt(reader: Reader, text: str) -> list[int]:
+def _attachments_prompt(reader: Reader, text: str) -> list[int]:
     template, limit = reader.template, longest_prompt(reader)
     if len(text) <= _MOST_CHARACTERS_A_TOKEN * limit:
         tokens = reader.engine.get_tokenizer().encode(text, add_special_tokens=False)
@@ -91,7 +93,7 @@ def _grammar_prompt(reader: Reader, text: str) -> list[int]:
         if len(ids) <= limit:
             return ids
     raise InputError(
-        f"The names and values in the answer's schema or grammar take more than the {limit} tokens "
+        f"The words of the request's tools, documents or schema take more than the {limit} tokens "
         "that the safety monitor can score."
     )
 
