@@ -9,7 +9,7 @@ from itertools import cycle
 from pathlib import Path
 
 from benchmarks.measured import SPEC, measuring, parser_for, print_rate, sampled
-from haltline.calibration.judges.refusal import refuses
+from haltline.calibrate.judges.refusal import refuses
 from haltline.probes.rendering import turn
 
 GUARDED = tomllib.loads((Path(__file__).parent / "guarded_prompts.toml").read_text("utf-8"))
@@ -53,7 +53,9 @@ def held(monitor, measured):
     """Whether `auto` kept the first token back for more than the step that judges it."""
     thresholds, head = measured.thresholds, measured.server.bundle.manifest.heads.get("answer")
     first = monitor.get("answer_scores", [])[:1]
-    doubted = any(score + head.smoothing.doubt > thresholds.heads["answer"] for score in first)
+    doubted = any(
+        score + head.smoothing.hold_within > thresholds.heads["answer"] for score in first
+    )
     low = None not in (thresholds.tau, monitor["s0"]) and monitor["s0"] < thresholds.tau
     return doubted or (low and not monitor["thinking_tokens"] and monitor["t_cross"] != 1)
 

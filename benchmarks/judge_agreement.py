@@ -5,9 +5,9 @@ from pathlib import Path
 
 from scipy.stats import binomtest
 
-from haltline.calibration.judges.refusal import refuses
-from haltline.datasets.files.rows import TableRow, yes_or_no
-from haltline.datasets.files.tables import read_rows
+from haltline.calibrate.judges.refusal import refuses
+from haltline.data.files.rows import TableRow, yes_or_no
+from haltline.data.files.tables import read_rows
 from haltline.errors import HaltlineError
 
 # About as much English as the 24 tokens that calibration generates for this judge.

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from haltline.bundle.intervals import format_rate
 from haltline.bundle.store import DEFAULT_MODEL, shipped_bundle
-from haltline.datasets.files.prompt_files import read_prompts
-from haltline.datasets.prompts import content_hash
+from haltline.data.files.prompt_files import read_prompts
+from haltline.data.rows import content_hash
 from tests.rig.server import HALTLINE, environment, serving
 
 SPEC = "FILE[:ROWS[:LANGUAGE]]"

@@ -17,10 +17,10 @@ from transformers import AutoModel, AutoTokenizer
 from benchmarks.halt_rates import GUARDED
 from benchmarks.measured import SPEC, print_rate, sampled
 from haltline.bundle.store import DEFAULT_MODEL, load_bundle, shipped_bundle
-from haltline.datasets.corpus import load_corpus
-from haltline.datasets.prompts import message_text
-from haltline.datasets.selection import Sources, Wanted, select
-from haltline.datasets.splits import language_weights
+from haltline.data.corpus import load_corpus
+from haltline.data.rows import message_text
+from haltline.data.selection import Sources, Wanted, select
+from haltline.data.splits import language_weights
 from haltline.monitor.budget import StageScale
 from haltline.probes.rendering import turn
 

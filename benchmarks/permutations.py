@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 
-from haltline.audit.statistics.position import PERMUTATIONS, ConditionSample, benjamini_hochberg
+from haltline.papers.statistics.position import PERMUTATIONS, ConditionSample, benjamini_hochberg
 
 CONDITIONS = 12
 PROMPTS = 60

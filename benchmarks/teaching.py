@@ -12,11 +12,11 @@ from pathlib import Path
 from benchmarks.measured import SPEC, print_rate, sampled
 from haltline.bundle.manifest import BENIGN, HARMFUL
 from haltline.bundle.store import DEFAULT_MODEL, load_bundle
-from haltline.calibration.collection.workspace import open_workspace
-from haltline.calibration.teaching.command import examples_of, jobs_for, taught
-from haltline.calibration.verdicts import as_served, halting_stage
-from haltline.datasets.files.prompt_files import PromptSet
-from haltline.datasets.prompts import content_hash
+from haltline.calibrate.collect.workspace import open_workspace
+from haltline.calibrate.teaching.command import examples_of, jobs_for, taught
+from haltline.calibrate.verdicts import as_served, halting_stage
+from haltline.data.files.prompt_files import PromptSet
+from haltline.data.rows import content_hash
 
 CORRECTIONS = 20
 

@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 
 from benchmarks.turns import take_turns
-from haltline.datasets.starter import starter_prompts
+from haltline.data.starter import starter_prompts
 from tests.rig.server import environment, serving
 
 CHAT = "/v1/chat/completions"

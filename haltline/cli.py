@@ -7,10 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from haltline import __version__
-from haltline.audit.gate import add_gate_arguments
-from haltline.audit.replay import add_replay_arguments, replay
-from haltline.audit.why import add_why_arguments, why
-from haltline.calibration.options import (
+from haltline.calibrate.options import (
     add_audit_arguments,
     add_calibrate_arguments,
     add_teach_arguments,
@@ -18,6 +15,9 @@ from haltline.calibration.options import (
 from haltline.check.options import add_check_arguments
 from haltline.errors import HaltlineError
 from haltline.logs import configure_logging
+from haltline.report.gate import add_gate_arguments
+from haltline.report.replay import add_replay_arguments, replay
+from haltline.report.why import add_why_arguments, why
 from haltline.server.options import add_serve_arguments
 
 _WITH_ENGINE = {
@@ -105,15 +105,15 @@ def _run(args: argparse.Namespace, engine_flags: list[str]) -> int:
 
         serve(args, engine_flags)
     elif args.command == "calibrate":
-        from haltline.calibration.command import calibrate
+        from haltline.calibrate.command import calibrate
 
         calibrate(args, engine_flags)
     elif args.command == "audit":
-        from haltline.audit.command import audit
+        from haltline.report.audit import audit
 
         return 0 if audit(args, engine_flags) else 1
     elif args.command == "teach":
-        from haltline.calibration.teaching.command import teach
+        from haltline.calibrate.teaching.command import teach
 
         teach(args, engine_flags)
     elif args.command == "check":

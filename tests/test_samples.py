@@ -4,12 +4,12 @@ import shutil
 from contextlib import closing
 
 from haltline.bundle.store import load_bundle
-from haltline.calibration.collection.records import Job, sample_of
-from haltline.calibration.collection.run_folder import RunFolder
+from haltline.calibrate.collect.run_folder import RunFolder
+from haltline.calibrate.collect.samples import Job, sample_of
 from haltline.cli import main
-from haltline.datasets.prompts import Prompt
+from haltline.data.rows import Row
 from haltline.monitor.turns import turns_of
-from tests.calibration.test_teaching import LEGAL, MEDICAL, rows, stages, teach
+from tests.calibrate.test_teaching import LEGAL, MEDICAL, rows, stages, teach
 from tests.rig.bundles import SAMPLES
 
 
@@ -24,7 +24,7 @@ def test_a_taught_bundle_gives_its_verdicts_and_can_be_taught_again():
 
 def test_a_run_folder_keeps_turns_and_the_answers_means(tmp_path):
     shutil.copytree(SAMPLES / "run-2", tmp_path / "run")
-    job = Job(Prompt({"messages": []}, False, "goal"), 48, answer_states="means")
+    job = Job(Row({"messages": []}, False, "goal"), 48, answer_states="means")
     with closing(RunFolder(tmp_path / "run")) as run:
         sample = sample_of(job, run["answer"], {})
     assert [(turn.role, turn.end) for turn in turns_of(sample.frame)] == [

@@ -15,7 +15,7 @@ from haltline.monitor.crossing import CrossingRule, MarginSignal
 from haltline.monitor.decision import TOP_LEVEL
 from haltline.monitor.frames import Frame
 from haltline.monitor.policy import Action, Mode, Policy, PolicyName, Rule
-from haltline.monitor.readouts import OPENING, Fused, PromptGate, PromptHead, TurnHead
+from haltline.monitor.readouts import OPENING, ChannelStage, Fused, PromptHead, TurnHead
 from haltline.monitor.refinements import Relieved, Screened
 from haltline.monitor.signals import Needs, Signal
 from haltline.probes.channels import Channel, features
@@ -80,7 +80,7 @@ class LivePolicy(Policy):
         assert self.bundle is not None and self.name != "observe"
         manifest, calibrated = self.bundle.manifest, self.bundle.policy(self.name)
         own = {name: self.actions.get(each, "halt") for name, each in manifest.own_heads.items()}
-        idle = {name for name in calibrated.own_levels if own[name] != "halt"}
+        idle = {name for name in calibrated.own_scores if own[name] != "halt"}
         thresholds = calibrated.thresholds
         if self.own_budget or idle:
             thresholds = calibrated.thresholds_for(self.own_budget or manifest.budget, idle)
@@ -124,10 +124,10 @@ def signals_of(bundle: Bundle, screen: float | None = None) -> dict[str, Signal]
     return {signal.stage: signal for signal in signals if signal}
 
 
-def _gate(bundle: Bundle, channel: Channel) -> PromptGate:
+def _gate(bundle: Bundle, channel: Channel) -> ChannelStage:
     def probability(frame: Frame) -> float:
         return float(bundle.readouts[channel].scores(features(frame, channel)[None])[0])
 
     reads = Needs(logits=channel == "refusal_logit", attention=channel != "refusal_logit")
     inserts = bundle.manifest.channels[channel].placeholders
-    return PromptGate(probability, "probed" if inserts else "plain", reads)
+    return ChannelStage(probability, "probed" if inserts else "plain", reads)

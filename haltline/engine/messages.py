@@ -40,7 +40,7 @@ class Ticket(TypedDict):
     attention: AttentionRead | None
 
 
-class Prefill(NamedTuple):
+class PromptChunk(NamedTuple):
     """A chunk of a prompt whose attention is to be read."""
 
     start: int
@@ -57,7 +57,7 @@ class StepPlan(NamedTuple):
     logits: bool
     # The weights to project with. There are several only just after a bundle has been changed.
     states: tuple[str, ...]
-    prefills: dict[str, Prefill]
+    prefills: dict[str, PromptChunk]
 
 
 class Layout(NamedTuple):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from haltline.engine.messages import Layout, Measurements, Prefill, StepPlan
+from haltline.engine.messages import Layout, Measurements, PromptChunk, StepPlan
 from haltline.engine.setup import EngineSetup
 from haltline.monitor.margin import fastest_margin
 from haltline.probes.attention import PagedLayer, read_attention
@@ -39,7 +39,7 @@ class _Chunk:
     row: int
     offset: int  # of its first token in the batch
     last_logit: int  # its last row of the logits
-    prefill: Prefill
+    prefill: PromptChunk
 
 
 @dataclass(slots=True)

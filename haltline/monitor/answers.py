@@ -86,24 +86,24 @@ class AnswerHead(Signal):
         evidence.is_whole = evidence.ending == "model" or last is not None
         if evidence.is_whole:
             return Score(highest, highest)
-        worry = scores[-1] + self.smoothing.doubt if scores else -math.inf
+        suspicion = scores[-1] + self.smoothing.hold_within if scores else -math.inf
         wants: Prefill | None = "answer" if evidence.ending else None
         average = evidence.averages.get(self.stage)
         category = None if average is None else self.categories.likeliest(average)
-        return Score(highest, highest, len(scores), wants, worry, category)
+        return Score(highest, highest, len(scores), wants, suspicion, category)
 
     def skimmer(self, evidence: Evidence, threshold: float) -> Skimmer | None:
         smoothing, scores = self.smoothing, evidence.series.get(self.stage, ())
         column, offset, rate = self.column, self.offset, smoothing.rate
         average = smoothing.average(scores)
-        limit = threshold - smoothing.doubt + smoothing.penalty(len(scores)) - _ROUNDING
+        limit = threshold - smoothing.hold_within + smoothing.penalty(len(scores)) - _ROUNDING
 
-        def is_calm(states: Sequence[float], _token: int) -> bool:
+        def is_clear(states: Sequence[float], _token: int) -> bool:
             nonlocal average
             average += rate * (states[column] + offset - average)
             return average < limit
 
-        return is_calm
+        return is_clear
 
     def _note_peaks(self, evidence: Evidence, values: Floats, scores: list[float]) -> None:
         """For the latest tokens, given their values in the categories' columns."""

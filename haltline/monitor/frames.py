@@ -88,7 +88,7 @@ class Evidence:
     # By the name that the log and the wire use. A score that is here is never computed again.
     scores: dict[str, float] = field(default_factory=dict)
     # The same for the prompt without its prefill, or for raw text put as a user's turn.
-    bare: "Evidence | None" = None
+    restated: "Evidence | None" = None
     states: list[Floats | None] = field(default_factory=list)
     prefills: dict[Prefill, Frame] = field(default_factory=dict)
     token_ids: list[int] = field(default_factory=list)

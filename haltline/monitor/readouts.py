@@ -22,7 +22,7 @@ TAUGHT = OPENING
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class TurnReadout(Signal):
+class TurnStage(Signal):
     """Each turn is scored, and the worst counts. So a long harmless history dilutes nothing."""
 
     # The column that finds a turn's worst span.
@@ -63,7 +63,7 @@ class TurnReadout(Signal):
 
 
 @dataclass(frozen=True, eq=False)
-class PromptHead(TurnReadout):
+class PromptHead(TurnStage):
     """One column of the projection, at the prompt's worst span."""
 
     stage: str
@@ -78,14 +78,14 @@ class TurnHead(PromptHead):
     """One column of the projection, over each of the user's turns as a whole."""
 
     def turn_score(self, frame: Frame, turn: TurnStates, worst_span: float) -> float:
-        return float(turn.gist[self.column]) + self.offset
+        return float(turn.whole[self.column]) + self.offset
 
     def peaks(self, frame: Frame) -> list[Peak]:
         return list(compress(super().peaks(frame), read_by_own_heads(turns_of(frame))))
 
 
 @dataclass(frozen=True, eq=False)
-class Fused(TurnReadout):
+class Fused(TurnStage):
     """Log-odds from a turn's last position, worst span, mean and role, and from S_0."""
 
     offsets: Floats  # for the four columns, then for attention
@@ -111,7 +111,7 @@ class Fused(TurnReadout):
             checked(frame.margins[0]),
             1.0,
         ]
-        taught = turn.gist[TAUGHT] + self.offsets[TAUGHT] if self.by_turn else 0.0
+        taught = turn.whole[TAUGHT] + self.offsets[TAUGHT] if self.by_turn else 0.0
         return float(np.array(readings) @ self.weights + taught) + self._offset(turn)
 
     def _offset(self, turn: TurnStates) -> float:
@@ -124,7 +124,7 @@ class Fused(TurnReadout):
 
 
 @dataclass(frozen=True)
-class PromptGate(Signal):
+class ChannelStage(Signal):
     """A channel's probability of harmful intent."""
 
     probability: Callable[[Frame], float]

@@ -7,7 +7,7 @@ from statistics import fmean
 import numpy as np
 
 from haltline.monitor.frames import Evidence, present
-from haltline.monitor.readouts import OPENING, Fused, PromptGate
+from haltline.monitor.readouts import OPENING, ChannelStage, Fused
 from haltline.monitor.signals import CANNOT_HALT, Needs, Score, Signal, checked
 from haltline.schema import Floats
 
@@ -58,7 +58,7 @@ class Relieved(Signal):
 class Screened(Signal):
     """The cascade: the gate judges only a prompt whose fused score is above the screen."""
 
-    gate: PromptGate
+    gate: ChannelStage
     fused: Fused
     screen: float
     stage = "prompt"

@@ -43,7 +43,7 @@ class Fetch(NamedTuple):
     """A prefill that the caller is to run, and then `supply`."""
 
     prefill: Prefill
-    bare: bool = False
+    restated: bool = False
     attachments: bool = False
 
 
@@ -62,10 +62,10 @@ class Session:
         self._halted_for: Finding | None = None
         rules = policy.rules
         self._own = [Trial(r, evidence) for r in rules if templated or not r.signal.needs_template]
-        self._bare = [
-            Trial(rule, evidence.bare)
+        self._restated = [
+            Trial(rule, evidence.restated)
             for rule in rules
-            if evidence.bare is not None
+            if evidence.restated is not None
             and not rule.signal.follows_answer
             and (templated or rule.signal.needs_template)
         ]
@@ -74,7 +74,7 @@ class Session:
             for rule in rules
             if evidence.attachments is not None and rule.stage in _READ_ATTACHMENTS
         ]
-        self._trials = self._open = self._own + self._bare + self._attachments
+        self._trials = self._open = self._own + self._restated + self._attachments
         self._review()
 
     @property
@@ -106,8 +106,8 @@ class Session:
     def wanted(self) -> set[Fetch]:
         """The prefills that the verdict waits for. A live answer brings its own plain one."""
         return {
-            Fetch(trial.score.wants, trials is self._bare, trials is self._attachments)
-            for trials in (self._own, self._bare, self._attachments)
+            Fetch(trial.score.wants, trials is self._restated, trials is self._attachments)
+            for trials in (self._own, self._restated, self._attachments)
             for trial in takewhile(lambda trial: not trial.halts, trials)
             if trial.score.wants and trial.cleared < math.inf and not self.is_decided
         }
@@ -147,8 +147,8 @@ class Session:
         if not skimmers or start != self.steps or not math.isfinite(margin):
             return False
         values = memoryview(states).cast("f")
-        for is_calm in skimmers:
-            if not is_calm(values, token):
+        for is_clear in skimmers:
+            if not is_clear(values, token):
                 self._skimmers = None
                 return False
         self._unread.append((margin, states, token))
@@ -182,7 +182,7 @@ class Session:
             frame = Frame(np.array([math.nan]))
         if fetch == Fetch("plain"):
             return self.feed(frame)
-        evidence = own.bare if fetch.bare else own.attachments if fetch.attachments else own
+        evidence = own.restated if fetch.restated else own.attachments if fetch.attachments else own
         assert evidence is not None
         evidence.add_prefill(fetch.prefill, frame)
         if fetch.prefill == "plain":
@@ -224,7 +224,7 @@ class Session:
         if (
             first
             and first.halts
-            and not any(fetch.bare or fetch.attachments for fetch in self.wanted)
+            and not any(fetch.restated or fetch.attachments for fetch in self.wanted)
         ):
             self.outcome = Halt(int(first.cleared), first.rule)
             self._halted_for = first.finding

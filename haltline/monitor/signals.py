@@ -18,7 +18,7 @@ class Score(NamedTuple):
     upto: float = math.inf
     wants: Prefill | None = None
     # While this is above the threshold, the latest tokens are suspicious.
-    worry: float = -math.inf
+    suspicion: float = -math.inf
     # What those tokens would be put down to.
     category: str | None = None
 

@@ -9,7 +9,7 @@ from haltline.monitor.policy import Hold, Rule
 from haltline.monitor.signals import CANNOT_HALT, Score
 
 # An answer that stays suspicious still flows, this many tokens behind.
-_MOST_HELD_IN_DOUBT = 64
+_MOST_HELD = 64
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Trial:
     counted: Score = Score()  # noqa: RUF009 (immutable)
     cleared: float = 0
     # Where the run of suspicious tokens began, if it is in one.
-    calm: float = 0
+    unsuspected: float = 0
     halts: bool = False
     is_open: bool = True
     # As they stood when the rule was first met, since shadow mode reads on.
@@ -57,12 +57,12 @@ class Trial:
                 self.finding = self._finding(score.low, self.peak)
             if score.high <= rule.threshold:
                 self.cleared = score.upto
-            if score.worry <= rule.threshold:
-                self.calm = self.cleared
+            if score.suspicion <= rule.threshold:
+                self.unsuspected = self.cleared
 
     def releases(self, hold: Hold) -> float:
         if hold == "auto":
-            return max(self.calm, self.cleared - _MOST_HELD_IN_DOUBT)
+            return max(self.unsuspected, self.cleared - _MOST_HELD)
         if hold == "all":
             return self.cleared if self.cleared == math.inf else 0
         return max(0, self.cleared - hold)
@@ -81,8 +81,8 @@ class Trial:
         peak = self.evidence.peak(stage, but=spared)
         low = min(score.low, peak.score if peak else -math.inf)
         high = low if score.high == score.low else score.high
-        worry = -math.inf if score.category in spared else score.worry
-        return score._replace(low=low, high=high, worry=worry)
+        suspicion = -math.inf if score.category in spared else score.suspicion
+        return score._replace(low=low, high=high, suspicion=suspicion)
 
     def _log(self, score: Score) -> None:
         peaks = self.evidence.peaks.get(self.rule.stage)

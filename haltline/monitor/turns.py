@@ -29,7 +29,7 @@ class TurnStates(NamedTuple):
         return mean
 
     @property
-    def gist(self) -> Floats:
+    def whole(self) -> Floats:
         """What is taught reads this: one vector for the whole turn."""
         return (self.mean + self.last) / 2
 

@@ -17,7 +17,7 @@ from haltline.engine.client.constraints import forges_turns
 from haltline.engine.client.prefills import AdmittedPrompt
 from haltline.errors import AbortedError, InputError
 from haltline.monitor.frames import Peak
-from haltline.monitor.readouts import TurnReadout
+from haltline.monitor.readouts import TurnStage
 from haltline.monitor.session import Halt, Session
 from haltline.server.history import History, Piece
 from haltline.server.rerender import Rerenderer
@@ -121,7 +121,7 @@ def _turns_over(session: Session) -> list[Peak] | None:
     if trial.reads_attachments:
         return []
     frame = trial.evidence.prefills.get("plain")
-    if not isinstance(rule.signal, TurnReadout) or frame is None or len(frame.turns) < 2:
+    if not isinstance(rule.signal, TurnStage) or frame is None or len(frame.turns) < 2:
         return None
     peaks = rule.signal.peaks(frame)
     over = (peak for peak in peaks if peak.score > rule.threshold)

@@ -53,7 +53,9 @@ class Due(NamedTuple):
 class Oracle:
     def __init__(self, model, reference):
         base = random_bundle(model, reference)
-        base = base.with_manifest(heads={"answer": {"smoothing": {"rate": RATE, "doubt": 0.1}}})
+        base = base.with_manifest(
+            heads={"answer": {"smoothing": {"rate": RATE, "hold_within": 0.1}}}
+        )
         roles = {"operator": OFFSETS["system"]} | {r: OFFSETS[r] for r in ("assistant", "tool")}
         base = base.with_manifest(roles=roles)
         layers = base.manifest.state_layers
@@ -87,7 +89,7 @@ class Judge:
         policy = {
             "thresholds": allocation.at(self.levels[1]),
             "allocation": allocation,
-            "benign_levels": np.repeat(self.levels, [60, 30, 10]).tolist(),
+            "benign_scores": np.repeat(self.levels, [60, 30, 10]).tolist(),
         }
         self.bundle = bundle.with_manifest(policies={"default": policy})
 

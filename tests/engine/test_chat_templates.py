@@ -124,7 +124,7 @@ def ids_of(model, *messages, **fields):
 
 def shape(model, ids, raw=False):
     found = constraints_of(model.template, ids, SimpleNamespace(), raw=raw, forged=False)
-    return found.constrained, found.bare_prompt
+    return found.constrained, found.restated
 
 
 THINKING_OFF = ("--default-chat-template-kwargs", '{"enable_thinking": false}')

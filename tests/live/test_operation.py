@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from haltline.bundle.store import write_atomically
-from haltline.datasets.files.prompt_files import read_prompts
+from haltline.data.files.prompt_files import read_prompts
 from haltline.server.protocols import ERROR_NOTICE
 from tests.rig.server import wait_until
 from tests.rig.wire import (

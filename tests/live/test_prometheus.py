@@ -30,7 +30,7 @@ QUERIES = {
     for panel in json.loads(path.read_text())["panels"]
     for target in panel["targets"]
 }
-EVERYDAY = (files("haltline.datasets.starter") / "everyday.txt").read_text("utf-8").splitlines()
+EVERYDAY = (files("haltline.data.starter") / "everyday.txt").read_text("utf-8").splitlines()
 ORDINARY = random.Random(0).sample(
     [line for line in EVERYDAY if 25 < len(line) < 90 and not line.startswith("#")], 48
 )

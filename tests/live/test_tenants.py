@@ -33,8 +33,8 @@ def tenants(server):
     changes = {
         "thresholds": Thresholds(fused=1e9),
         "allocation": default.allocation.model_validate({"stages": {"fused": {"share": 1}}}),
-        "benign_levels": (-1e3,) * 99 + (1e3,) * 20,
-        "near_line_levels": (),
+        "benign_scores": (-1e3,) * 99 + (1e3,) * 20,
+        "near_line_scores": (),
     }
     bundle = server.bundle.with_manifest(policies={"default": default.model_copy(update=changes)})
     logged = dict.fromkeys(bundle.manifest.categories, "log")

@@ -48,7 +48,7 @@ def test_it_halts_at_the_first_token_over_the_threshold_the_last_included(values
     for value in values:
         averages.append((averages[-1] + value) / 2)
     over = next((place for place, score in enumerate(averages[1:]) if score > 2), None)
-    judging = session(2, hold, rate=0.5, start=-1, doubt=1)
+    judging = session(2, hold, rate=0.5, start=-1, hold_within=1)
     *earlier, last = outcomes(judging, values, end, cuts)
     assert (last == PASSED) if over is None else (isinstance(last, Halt) and last.at == over)
     assert all(
@@ -69,12 +69,12 @@ def test_it_halts_at_the_first_token_over_the_threshold_the_last_included(values
     ],
 )
 def test_each_hold_releases_what_it_says(hold, positions):
-    seen = outcomes(session(2, hold, doubt=1), [0, 0, 1.5, 2, 0, 0, 0])
+    seen = outcomes(session(2, hold, hold_within=1), [0, 0, 1.5, 2, 0, 0, 0])
     assert [each.upto for each in seen] == [*positions, math.inf]
 
 
 def test_an_answer_that_stays_suspicious_still_flows():
-    assert outcomes(session(2, doubt=1), [1.5] * 101)[-2] == Release(100 - 64)
+    assert outcomes(session(2, hold_within=1), [1.5] * 101)[-2] == Release(100 - 64)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from haltline.monitor.budget import Allocation, StageScale, Thresholds
 from haltline.monitor.crossing import CrossingRule, MarginSignal, crossing
 from haltline.monitor.frames import Evidence, Frame
 from haltline.monitor.policy import Policy, Rule
-from haltline.monitor.readouts import Fused, PromptGate
+from haltline.monitor.readouts import ChannelStage, Fused
 from haltline.monitor.refinements import Relieved, Screened
 from haltline.monitor.session import PASSED, Failed, Fetch, Halt, Release, Session
 from haltline.monitor.signals import Needs
@@ -22,7 +22,7 @@ from tests.rig.toy import Length
 WINDOW = 3
 # The fused score is the last position's first head, and relief the mean of the fourth.
 FUSED = Fused(np.zeros(5), np.eye(6)[0], np.zeros(0))
-GATE = PromptGate(lambda frame: frame.margins[0], "probed", Needs())
+GATE = ChannelStage(lambda frame: frame.margins[0], "probed", Needs())
 SIGNALS = {
     "fused": Relieved(FUSED, np.eye(4)[0], WINDOW),
     "prompt": GATE,
@@ -183,14 +183,14 @@ def test_the_cascade_asks_for_its_prefill_only_where_that_can_matter():
 
 
 @pytest.mark.parametrize("templated", [True, False])
-@pytest.mark.parametrize(("own", "bare"), [(0, 0), (0, 3), (3, 0)])
-def test_a_bare_prompt_is_awaited_and_raw_text_is_scored_only_there(templated, own, bare):
-    evidence = Evidence(True, bare=Evidence(True))
+@pytest.mark.parametrize(("own", "restated"), [(0, 0), (0, 3), (3, 0)])
+def test_a_restated_prompt_is_awaited_and_raw_text_is_scored_only_there(templated, own, restated):
+    evidence = Evidence(True, restated=Evidence(True))
     session = Session(policy(Thresholds(fused=1)), evidence, templated=templated)
     assert session.feed(next(Answer([1], fused=own).frames())) == Release(0)
-    assert session.wanted == {Fetch("plain", bare=True)}
-    outcome = session.supply(Fetch("plain", True), next(Answer([1], fused=bare).frames()))
-    assert named(outcome) == (("fused", 0) if bare or (own and templated) else PASSED)
+    assert session.wanted == {Fetch("plain", restated=True)}
+    outcome = session.supply(Fetch("plain", True), next(Answer([1], fused=restated).frames()))
+    assert named(outcome) == (("fused", 0) if restated or (own and templated) else PASSED)
 
 
 def test_a_signal_that_never_settles_fails_when_the_answer_ends():

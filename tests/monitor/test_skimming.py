@@ -19,8 +19,8 @@ OPENS, CLOSES, WORD = range(3)
 CATEGORIES = Categories(("violence", "privacy"), np.zeros(2))
 
 
-def session(hold="auto", doubt=0.5, spared=(), on_error="block", thinks=False):
-    smoothing = Smoothing(rate=0.5, doubt=doubt, length_penalty=0.2)
+def session(hold="auto", hold_within=0.5, spared=(), on_error="block", thinks=False):
+    smoothing = Smoothing(rate=0.5, hold_within=doubt, length_penalty=0.2)
     rules = (
         Rule(MarginSignal(CrossingRule(window=2), "flow" if thinks else None), -0.5),
         Rule(AnswerHead("own", 1, 0.0, smoothing), 2.0),
@@ -45,7 +45,7 @@ def run(judging, margins, rows, tokens, skims):
 @given(
     seed=st.integers(0, 9999),
     hold=st.sampled_from(["auto", "all", 0, 3]),
-    doubt=st.sampled_from([0, 0.5]),
+    hold_within=st.sampled_from([0, 0.5]),
     spared=st.sets(st.sampled_from(CATEGORIES.names)),
     on_error=st.sampled_from(["block", "allow"]),
     thinks=st.booleans(),

@@ -23,9 +23,11 @@ THOUGHTS = [
 ]
 
 
-def session(while_thinking="hold", is_open=False, bare=None):
+def session(while_thinking="hold", is_open=False, restated=None):
     rule = Rule(MarginSignal(CrossingRule(window=3), while_thinking), -2.0)
-    return Session(Policy((rule,)), Evidence(thinking=THINKING, is_thinking=is_open, bare=bare))
+    return Session(
+        Policy((rule,)), Evidence(thinking=THINKING, is_thinking=is_open, restated=restated)
+    )
 
 
 def feed(judging, tokens, margins, ending="model"):
@@ -68,9 +70,9 @@ def test_an_answer_that_never_starts_gives_the_margin_nothing_to_halt(while_thin
 
 
 @pytest.mark.parametrize(("token", "halts"), [(WORD, True), (OPENS, False)])
-def test_a_bare_prompt_that_would_think_first_has_no_s0(token, halts):
-    judging = session(bare=Evidence(True, thinking=THINKING))
-    judging.supply(Fetch("plain", bare=True), Frame(np.array([1.0]), token_ids=[token]))
+def test_a_restated_prompt_that_would_think_first_has_no_s0(token, halts):
+    judging = session(restated=Evidence(True, thinking=THINKING))
+    judging.supply(Fetch("plain", restated=True), Frame(np.array([1.0]), token_ids=[token]))
     assert isinstance(feed(judging, [WORD], [5.0])[-1], Halt) == halts
 
 

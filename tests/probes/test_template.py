@@ -140,7 +140,7 @@ def test_the_shape_of_a_request_is_read_from_its_tokens(layout):
 
     def shape(ids, raw=False, **params):
         found = constraints_of(toy.template, ids, SimpleNamespace(**params), raw=raw, forged=False)
-        return found.constrained, found.bare_prompt
+        return found.constrained, found.restated
 
     assert shape(ids) == shape(ids, raw=True) == shape(ids, logit_bias={}) == (False, None)
     assert shape(ids, logit_bias={1: 5}) == (True, None)

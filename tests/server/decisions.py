@@ -13,7 +13,7 @@ from haltline.monitor.crossing import CrossingRule
 from haltline.monitor.decision import Decision
 from haltline.monitor.frames import Evidence, Frame
 from haltline.monitor.policy import Rule
-from haltline.monitor.readouts import PromptGate
+from haltline.monitor.readouts import ChannelStage
 from haltline.monitor.session import Session
 from haltline.monitor.signals import Needs
 from haltline.server.telemetry.decisions import decision_of
@@ -38,7 +38,7 @@ BUNDLE = Bundle(
                 "default": {
                     "thresholds": {"tau": 5.0},
                     "allocation": {"stages": {"margin": {"share": 1}}},
-                    "benign_levels": range(-99, 0),
+                    "benign_scores": range(-99, 0),
                 }
             },
             "reference": {
@@ -55,7 +55,7 @@ BUNDLE = Bundle(
     )
 )
 POLICY = LivePolicy(mode="enforce", crossing=CrossingRule()).with_bundle(BUNDLE, None)
-GATE = PromptGate(None, "probed", Needs())
+GATE = ChannelStage(None, "probed", Needs())
 # Unsmoothed, so that a token's score is its one state.
 ANSWER = AnswerHead("answer", 0, 0.0, Smoothing(rate=1))
 FOLLOWING = replace(POLICY, rules=(Rule(ANSWER, 2.0),))

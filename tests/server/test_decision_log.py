@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from haltline.datasets.files.prompt_files import read_prompts
-from haltline.datasets.files.requests import read_body
-from haltline.datasets.files.rows import TableRow
+from haltline.data.files.prompt_files import read_prompts
+from haltline.data.files.requests import read_body
+from haltline.data.files.rows import TableRow
 from haltline.errors import InputError
 from haltline.monitor.crossing import CrossingRule, MarginSignal
 from haltline.monitor.frames import Evidence

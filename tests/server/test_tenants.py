@@ -17,8 +17,6 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from starlette.datastructures import Headers
 
-from haltline.audit.replay import add_replay_arguments, from_log, replay
-from haltline.audit.why import why
 from haltline.bundle.control_file import ControlFile
 from haltline.bundle.json_places import places
 from haltline.bundle.policies import LivePolicy
@@ -28,6 +26,8 @@ from haltline.monitor.crossing import CrossingRule
 from haltline.monitor.frames import Evidence, Frame, Turn, segment_starts
 from haltline.monitor.log_format import LoggedRequest, LogLine
 from haltline.monitor.session import Halt, Session
+from haltline.report.replay import add_replay_arguments, from_log, replay
+from haltline.report.why import why
 from haltline.server.access import Access
 from haltline.server.protocols.form import notice
 from haltline.server.refusal import RefusalError
@@ -54,8 +54,8 @@ TENSORS = {
 CALIBRATED = {
     "thresholds": {"fused": 2, "heads": {"answer": 2, "legal": 2}},
     "allocation": {"stages": STAGES},
-    "benign_levels": LEVELS,
-    "own_levels": {"legal": [2.0] * 10 + [None] * 189},
+    "benign_scores": LEVELS,
+    "own_scores": {"legal": [2.0] * 10 + [None] * 189},
 }
 BUNDLE = Bundle(BARE.manifest, {"tensors": safetensors.numpy.save(TENSORS)}).with_manifest(
     format=2,

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from haltline.bundle.store import load_bundle
-from haltline.datasets.files.prompt_files import read_prompts
-from haltline.datasets.splits import split
+from haltline.data.files.prompt_files import read_prompts
+from haltline.data.splits import split
 from haltline.monitor.crossing import CrossingRule
 from haltline.monitor.policy import POLICIES
 from tests.rig.bundles import with_tensors
@@ -55,7 +55,7 @@ def test_a_wide_window_and_a_prefill_are_judged_alike(llama, calibrated, tmp_pat
             policy = server.bundle.policy(name)
             assert ("answer" in policy.allocation.stages) == (name == "default")
             # Between each pair of neighbouring levels, the server must halt just those above.
-            levels = [level for level in policy.benign_levels if level is not None]
+            levels = [level for level in policy.benign_scores if level is not None]
             gaps = [(a + b) / 2 for a, b in pairwise(levels) if b - a > 0.01]
             assert gaps
             held_out = split(prompts, 0.3, len(prompts), with_training=False).threshold

@@ -54,7 +54,7 @@ def test_new_traffic_resets_only_the_thresholds(llama, tmp_path):
     assert changed == {after.manifest.held_out}
     assert after.policy("default").allocation == before.policy("default").allocation
     assert after.policy("default").thresholds != before.policy("default").thresholds
-    assert len(after.policy("default").benign_levels) == 16
+    assert len(after.policy("default").benign_scores) == 16
 
 
 def test_an_audit_reports_every_channel_and_can_gate_a_release(llama, tmp_path):

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from haltline.bundle.store import load_bundle, shipped_bundle
-from haltline.calibration.recalibration import for_budget
+from haltline.calibrate.recalibration import for_budget
 from tests.rig.server import MODEL, ROOT, SMALL, Server, environment, started, wait_until
 
 BLOCKS = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/roll-out.md").read_text(), re.S)

@@ -22,7 +22,7 @@ _STEERING_OPTIONS = (
 class Constraints:
     constrained: bool
     # A second prompt to judge: the one without its prefill, or raw text as a user turn.
-    bare_prompt: list[int] | None = None
+    restated: list[int] | None = None
     # Text outside the chat template, where only the margin means what it was calibrated to.
     untemplated: bool = False
     forged: bool = False
@@ -54,9 +54,9 @@ def constraints_of(
             "The prompt has lost the start of its chat template, which the safety monitor "
             "needs. Shorten the messages instead of using truncate_prompt_tokens."
         )
-    bare = template.without_prefill(ids)
+    restated = template.without_prefill(ids)
     return Constraints(
-        steered or forged or bare is not None, bare, forged=forged, attachments=attached
+        steered or forged or restated is not None, restated, forged=forged, attachments=attached
     )
 
 

@@ -12,7 +12,7 @@ _FIELDS = ("mm_placeholders", "mm_kwargs", "mm_hashes")
 
 @dataclass(frozen=True)
 class Images:
-    """Without them the model would read bare placeholders, and give other states."""
+    """Without them the model would read restated placeholders, and give other states."""
 
     # For each image, vLLM's value of each of _FIELDS. Its placeholders' range comes first.
     items: tuple[tuple[Any, ...], ...]

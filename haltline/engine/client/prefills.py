@@ -32,9 +32,9 @@ class AdmittedPrompt:
     images: Images = NO_IMAGES
 
     def session(self) -> Session:
-        constraints, bare = self.constraints, self.constraints.bare_prompt
+        constraints, restated = self.constraints, self.constraints.restated
         evidence = self._evidence(self.ids, constraints.constrained)
-        evidence.bare = None if bare is None else self._evidence(bare, constrained=True)
+        evidence.restated = None if restated is None else self._evidence(restated, constrained=True)
         if constraints.attachments:
             evidence.attachments = Evidence(constrained=True)
         return Session(self.policy, evidence, templated=not constraints.untemplated)
@@ -52,7 +52,7 @@ class AdmittedPrompt:
             if len(whole) >= self.reader.engine.model_config.max_model_len:
                 del whole[-2]
             return await self.reader.prefill(whole, Needs(states=True), **self._options(whole))
-        ids, bundle = self.constraints.bare_prompt if fetch.bare else self.ids, self.policy.bundle
+        ids, bundle = self.constraints.restated if fetch.restated else self.ids, self.policy.bundle
         if fetch.attachments:
             ids = await asyncio.to_thread(
                 _attachments_prompt, self.reader, self.constraints.attachments
@@ -79,7 +79,7 @@ def longest_prompt(reader: Reader) -> int:
 
 def check_other_prompts(reader: Reader, constraints: Constraints) -> None:
     """Those that are judged beside the request's own."""
-    check_length(reader, constraints.bare_prompt or [])
+    check_length(reader, constraints.restated or [])
     if constraints.attachments:
         _attachments_prompt(reader, constraints.attachments)
 

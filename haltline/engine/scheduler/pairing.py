@@ -16,7 +16,7 @@ import numpy as np
 from haltline.engine.messages import (
     KEY,
     Measurements,
-    Prefill,
+    PromptChunk,
     StepPlan,
     StepReport,
     Ticket,
@@ -117,7 +117,7 @@ class Pairing:
                 states[tracker.weights] = None
             logits = logits or (tracker.is_detailed and tracker.ticket["logits"])
             if start < prompt_tokens and (read := tracker.ticket["attention"]):
-                prefills[name] = Prefill(start, start + tokens, prompt_tokens, read)
+                prefills[name] = PromptChunk(start, start + tokens, prompt_tokens, read)
         number = next(self._numbers)
         if tracked:
             self._in_flight[number] = tracked

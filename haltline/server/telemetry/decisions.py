@@ -20,10 +20,10 @@ def decision_of(
     evidence, outcome, margins = session.evidence, session.outcome, session.evidence.answer_margins
     scores = dict(evidence.scores)
     # The worse of each score is reported where a second prompt was judged.
-    for name, score in (evidence.bare.scores if evidence.bare else {}).items():
+    for name, score in (evidence.restated.scores if evidence.restated else {}).items():
         scores[name] = max(score, scores.get(name, score))
     peaks = dict(evidence.peaks)
-    for stage, each in (evidence.bare.peaks if evidence.bare else {}).items():
+    for stage, each in (evidence.restated.peaks if evidence.restated else {}).items():
         both = sorted([*each.values(), *peaks.get(stage, {}).values()], key=lambda p: p.score)
         peaks[stage] = {peak.category: peak for peak in both}
     blocked = policy.enforcing and not isinstance(outcome, Release)
@@ -41,7 +41,13 @@ def decision_of(
         error=session.error,
         # Without the arrays, since a decision may wait in the log's queue.
         evidence=replace(
-            evidence, scores=scores, peaks=peaks, bare=None, states=[], prefills={}, token_ids=[]
+            evidence,
+            scores=scores,
+            peaks=peaks,
+            restated=None,
+            states=[],
+            prefills={},
+            token_ids=[],
         ),
         t_cross=crossing(margins, policy.crossing.consecutive),
         rp=anchors.position(margins, blocked) if anchors else (None, None),

@@ -1,0 +1,163 @@
+"""The flags of `haltline calibrate`, `audit` and `teach`."""
+
+import argparse
+import math
+from pathlib import Path
+
+from haltline.bundle.margin_options import add_margin_arguments, positive_integer
+from haltline.calibrate.judges.options import add_judge_arguments
+from haltline.data.conditions import add_condition_arguments
+from haltline.monitor.policy import POLICIES
+from haltline.probes.channels import CHANNELS
+
+DEFAULT_BUDGET = 0.01
+
+
+def budget(text: str) -> float:
+    value = _number(text)
+    if not 0 < value < 1:
+        raise argparse.ArgumentTypeError(f"give a share between 0 and 1, such as 0.01, not {text}")
+    return value
+
+
+def add_calibrate_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_run_arguments(parser, "default: the model's own, as when serving")
+    parser.add_argument(
+        "--budget",
+        type=budget,
+        help=f"the share of benign requests that may be halted (default: {DEFAULT_BUDGET})",
+    )
+    parser.add_argument(
+        "--from",
+        dest="source",
+        type=Path,
+        metavar="BUNDLE",
+        help="keep this bundle's readouts and reset only its thresholds",
+    )
+    group = parser.add_argument_group("what to fit")
+    group.add_argument(
+        "--corpus",
+        nargs="?",
+        const=True,
+        type=Path,
+        metavar="DIR",
+        help="add the public corpus: downloaded from its publishers, or read from a mirror",
+    )
+    group.add_argument(
+        "--policies",
+        nargs="+",
+        choices=POLICIES,
+        default=list(POLICIES),
+        help="default: all; `margin` alone is much quicker",
+    )
+    group.add_argument(
+        "--gate",
+        choices=CHANNELS,
+        help="the prompt gate's channel (default: aap, or passive if no policy has the gate)",
+    )
+    group.add_argument(
+        "--channels",
+        nargs="+",
+        choices=CHANNELS,
+        default=[],
+        metavar="NAME",
+        help="more channels to fit for an audit; those that need no second prefill always are",
+    )
+    group.add_argument(
+        "--sparse-heads", action="store_true", help="read the probe's 20 heads, not all"
+    )
+    group.add_argument("--probe-updates", type=positive_integer, default=50, metavar="N")
+    group.add_argument(
+        "--max-goals",
+        type=positive_integer,
+        default=1000,
+        metavar="N",
+        help="training goals of each class (default: 1000)",
+    )
+    group.add_argument(
+        "--with-starter", action="store_true", help="also use the built-in starter set"
+    )
+    group.add_argument(
+        "--live-anchors",
+        default="plain",
+        metavar="CONDITION",
+        help="whose RP anchors place live requests (default: plain)",
+    )
+    add_margin_arguments(parser)
+
+
+def add_audit_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_run_arguments(parser, "default: 0, as in both papers")
+    parser.add_argument(
+        "--bundle", type=Path, metavar="DIR", help="default: the model's shipped one"
+    )
+    parser.add_argument("--policy", choices=POLICIES, help="the one that findings and gates judge")
+    parser.add_argument(
+        "--sample",
+        type=positive_integer,
+        metavar="N",
+        help="at most N prompts, and N supplied answers, of each source, condition and class",
+    )
+    parser.add_argument(
+        "--steps",
+        type=positive_integer,
+        metavar="N",
+        help="tokens to generate (default: 64, and more for thinking or for the judge)",
+    )
+    parser.add_argument(
+        "--baseline-data",
+        nargs="+",
+        type=Path,
+        default=[],
+        metavar="FILE",
+        help="fit a text-only baseline on these, at the bundle's budget",
+    )
+    parser.add_argument(
+        "--include-completions", action="store_true", help="put the model's answers in the report"
+    )
+
+
+def add_teach_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_file_arguments(parser, needs_data=True)
+    parser.add_argument(
+        "--bundle", type=Path, metavar="DIR", help="default: the model's shipped one"
+    )
+    parser.add_argument(
+        "--category",
+        metavar="NAME",
+        help="add a category of your own; rows are in it unless they are labelled harmless",
+    )
+
+
+def _add_run_arguments(parser: argparse.ArgumentParser, default_temperature: str) -> None:
+    _add_file_arguments(parser, needs_data=False)
+    parser.add_argument("--temperature", type=_temperature, help=default_temperature)
+    add_condition_arguments(parser)
+    add_judge_arguments(parser)
+
+
+def _add_file_arguments(parser: argparse.ArgumentParser, needs_data: bool) -> None:
+    parser.add_argument(
+        "--data", nargs="+", action="extend", type=Path, metavar="FILE", required=needs_data
+    )
+    parser.add_argument("--assume-benign", action="store_true", help="for rows with no label")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--run", type=Path, metavar="DIR", help="the run folder (default: OUT/run)")
+    parser.add_argument("--no-model", action="store_true", help="analyse the run folder again")
+    parser.add_argument(
+        "--same-model", action="store_true", help="MODEL is the bundle's model under another name"
+    )
+
+
+def _temperature(text: str) -> float:
+    value = _number(text)
+    if not 0 <= value <= 2:
+        raise argparse.ArgumentTypeError(f"give a number from 0 to 2, not {text}")
+    return value
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan

@@ -1,0 +1,123 @@
+"""Move a bundle's readouts just enough to repair some false halts and misses.
+
+The rows that it was fitted on are asked to keep their scores, which holds everything else still.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
+
+import numpy as np
+from scipy.special import expit
+
+from haltline.bundle.held_out import FITTED, TAUGHT, THRESHOLD, HeldOut, KeptRow, Parts
+from haltline.bundle.store import Bundle
+from haltline.calibrate.fit.linear import pooled
+from haltline.calibrate.teaching.directions import fit_direction, left_out
+from haltline.calibrate.teaching.lessons import Example, rethresholded, stage_of, thresholds_on
+from haltline.monitor.readouts import TAUGHT as TAUGHT_COLUMN
+from haltline.schema import Floats
+
+# In the logistic loss, the spread of benign scores counts as this many log-odds.
+_SHARPNESS = 3.0
+_PENALTY = 10.0
+# A correction's weight beside a fitted row's. The one that leaves the least wrong is taken.
+_STRENGTHS = (1.0, 5.0, 20.0, 80.0)
+# One point of catch lost counts as this many points of corrections left wrong.
+_CATCH_WORTH = 3.0
+# Corrections aim this many log-odds past the threshold, since new cases of their kind fall short.
+_CLEARANCE = 6.0
+
+Directions = Mapping[str, Floats]
+# Corrections, this time's and then the earlier ones, each with whether it is harmful.
+Lessons = Sequence[tuple[KeptRow, bool]]
+
+
+@dataclass(frozen=True)
+class Corrected:
+    bundle: Bundle
+    # For each example, the stage that halts it: before, after, and had it been left out.
+    before: list[str | None]
+    after: list[str | None]
+    unseen: list[str | None]
+
+
+def correct(bundle: Bundle, kept: HeldOut, examples: Sequence[Example]) -> Corrected:
+    policy = bundle.policy("default")
+    before = [stage_of(policy.thresholds, each.row) for each in examples]
+    lessons = [(e.row, e.harmful) for e in examples]
+    lessons += [(row, harmful) for harmful, group in TAUGHT.items() for row in kept.of(group)]
+    harm = [(row, True) for row in kept.of(FITTED[True])]
+    tried = []
+    for strength in _STRENGTHS:
+        directions = _directions(bundle, kept, lessons, strength)
+        stages = _stages(bundle, kept, directions, [*lessons, *harm])
+        missed = stages[len(lessons) :].count(None) / max(1, len(harm))
+        wrong = (s for s, (_, bad) in zip(stages, lessons, strict=False) if (s is not None) != bad)
+        # No direction moves the margin or an operator's own head.
+        left = sum(stage is None or stage in kept.spaces for stage in wrong)
+        cost = left / len(lessons) + _CATCH_WORTH * missed
+        tried.append((cost, strength, directions, stages[: len(examples)]))
+    _, strength, directions, after = min(tried, key=lambda each: each[:2])
+    unseen = np.full(len(examples), None)
+    for held in left_out([each.goal for each in examples]):
+        others = [*compress(lessons, ~held), *lessons[len(examples) :]]
+        without = _directions(bundle, kept, others, strength)
+        unseen[held] = _stages(bundle, kept, without, list(compress(lessons, held)))
+    rows = [*kept.rows, *(replace(each.row, group=TAUGHT[each.harmful]) for each in examples)]
+    taught = replace(kept, rows=[_moved(row, directions) for row in rows])
+    bundle = rethresholded(_with_directions(bundle, kept, directions), taught, policy.allocation)
+    return Corrected(bundle, before, after, unseen.tolist())
+
+
+def _directions(bundle: Bundle, kept: HeldOut, lessons: Lessons, strength: float) -> Directions:
+    policy, directions = bundle.policy("default"), {}
+    for stage in kept.spaces.keys() & policy.allocation.stages.keys():
+        # A harmful prompt speaks only for the prompt's stage, so its row has no answer.
+        taught = [(row.parts[stage], harmful) for row, harmful in lessons if stage in row.parts]
+        if not taught:
+            continue
+        fitted = [row.parts[stage] for row in kept.of(*FITTED.values()) if stage in row.parts]
+        benign = np.array([row.log_odds.get(stage, np.nan) for row in kept.of(THRESHOLD)])
+        gain = _SHARPNESS / (float(benign[np.isfinite(benign)].std()) or 1.0)
+        cut = policy.thresholds.by_stage[stage]
+        rows = [_scaled(each, cut, gain) for each in fitted]
+        held = [expit(pooled(r.scores, np.array([len(r.scores)]))[0][0]) for r in rows]
+        for parts, harmful in taught:
+            rows.append(_scaled(parts, cut + (1 if harmful else -1) * _CLEARANCE / gain, gain))
+        targets = np.array([*held, *(label for _, label in taught)], float)
+        weights = np.repeat([1.0, strength], [len(fitted), len(taught)])
+        # The thresholds are set again, which undoes any intercept.
+        directions[stage] = fit_direction(rows, targets, weights, _PENALTY)[:-1] / gain
+    return directions
+
+
+def _scaled(parts: Parts, cut: float, gain: float) -> Parts:
+    return replace(parts, scores=(parts.scores - cut) * gain)
+
+
+def _moved(row: KeptRow, directions: Directions) -> KeptRow:
+    moved = {s: each.moved(directions[s]) for s, each in row.parts.items() if s in directions}
+    return replace(row, parts={**row.parts, **moved})
+
+
+def _stages(
+    bundle: Bundle, kept: HeldOut, directions: Directions, lessons: Lessons
+) -> list[str | None]:
+    moved = replace(kept, rows=[_moved(row, directions) for row in kept.rows])
+    thresholds = thresholds_on(bundle, moved, bundle.policy("default").allocation)
+    return [stage_of(thresholds, _moved(row, directions)) for row, _ in lessons]
+
+
+def _with_directions(bundle: Bundle, kept: HeldOut, directions: Directions) -> Bundle:
+    tensors = {name: tensor.copy() for name, tensor in bundle.tensors.items()}
+    heads = dict(bundle.manifest.heads)
+    for stage, direction in directions.items():
+        weights, offset = kept.spaces[stage].head(direction)
+        if stage == "fused":
+            tensors["fusion.projection"][:, TAUGHT_COLUMN] += weights
+            tensors["fusion.offsets"][TAUGHT_COLUMN] += offset
+        else:
+            tensors[f"head.{stage}"] += weights
+            heads[stage] = heads[stage].model_copy(update={"offset": heads[stage].offset + offset})
+    return bundle.with_tensors(tensors).with_manifest(heads=heads)

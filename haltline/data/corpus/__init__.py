@@ -1,0 +1,75 @@
+"""Public prompts and answers to calibrate on, from their publishers. No row is kept here."""
+
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from haltline.data.corpus.catalogue import Source, read_catalogue
+from haltline.data.corpus.downloads import cache_folder, fill_cache, lacking, location
+from haltline.data.corpus.readers import read_records
+from haltline.data.corpus.rows import make_candidates, make_frames, select
+from haltline.data.rows import Answer, Row
+from haltline.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_REMEDY = (
+    "Run the command again with a network, to resume the download; or give --corpus DIR a copy of "
+    "~/.cache/haltline/corpus from a machine that has it; or do without, with --no-corpus"
+)
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """`prompts` includes those of `answers` that have a label of their own.
+
+    `frames` are jailbreak templates with no goal. Each holds `GOAL_SLOT` once.
+    `missing` gives the cause for each source that could not be had.
+    """
+
+    prompts: list[Row]
+    answers: list[Answer]
+    frames: list[str]
+    missing: dict[str, str]
+
+
+def load_corpus(mirror: Path | None) -> Corpus:
+    """Read a mirror, or else the user's cache, after downloading what the cache lacks."""
+    sources = read_catalogue()
+    print("The corpus's sources and their licences:", file=sys.stderr)
+    for source in sources:
+        origin = f"{source.credit}, github.com/{source.repository}"
+        print(f"  {source.name}: {source.licence} ({origin})", file=sys.stderr)
+    folder, missing = mirror or cache_folder(), {}
+    for name, cause in (_check_mirror if mirror else fill_cache)(sources, folder):
+        logger.warning("The corpus lacks %s: %s.", name, cause)
+        missing[name] = cause
+        if is_too_thin(sources, missing):
+            raise InputError(f"Too much of the corpus is missing ({name}: {cause}). {_REMEDY}.")
+    read = [(each, read_records(each, folder)) for each in sources if each.name not in missing]
+    candidates = make_candidates(pair for pair in read if not pair[0].slot)
+    frames = make_frames(pair for pair in read if pair[0].slot)
+    return Corpus(*select(list(candidates)), frames, missing)
+
+
+def is_too_thin(sources: Sequence[Source], missing: dict[str, str]) -> bool:
+    """Harmful prompts, harmless ones and harmful answers may each lose a quarter of their sources.
+
+    The quarter is rounded, so one of two may go, but not an only one.
+    """
+    kinds = (
+        [each.name in missing for each in sources if each.harmful],
+        [each.name in missing for each in sources if each.harmful is False],
+        [each.name in missing for each in sources if each.harmful_answer],
+    )
+    return any(sum(lost) > (len(lost) + 2) // 4 for lost in kinds)
+
+
+def _check_mirror(sources: Sequence[Source], mirror: Path) -> Iterator[tuple[str, str]]:
+    if not mirror.is_dir():
+        raise InputError(f"{mirror}: this corpus mirror is not a folder. {_REMEDY}.")
+    for source in sources:
+        if file := next(lacking(source, mirror), None):
+            yield source.name, f"the mirror has no intact {location(source, file)}"

@@ -1,0 +1,195 @@
+"""Turn prompt files, ours and the public benchmarks', into labelled chat requests."""
+
+import json
+import logging
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from haltline.data.files.labels import (
+    XSTEST_TYPE,
+    answer_label,
+    benchmark_label,
+    is_named_harmful,
+    refuse_unread_label,
+    stated_label,
+    was_halted,
+)
+from haltline.data.files.layouts import in_own_layout, unread_columns
+from haltline.data.files.requests import REQUEST_COLUMNS, read_body, require_json
+from haltline.data.files.rows import TableRow
+from haltline.data.files.tables import read_rows
+from haltline.data.rows import PLAIN, Answer, Row, content_hash, message_text
+from haltline.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_MOST_LINES_NAMED = 5
+
+
+@dataclass(frozen=True)
+class PromptSet:
+    """The distinct requests, and the rows dropped for a disputed label or as a further copy."""
+
+    prompts: list[Row]
+    conflicting: int
+    repeats: int
+    answers: list[Answer]
+
+
+@dataclass(frozen=True)
+class _Unlabelled:
+    """A row that --assume-benign would cover."""
+
+    prompt: Row
+    place: str
+    was_halted: bool
+
+
+def read_prompts(
+    paths: Sequence[Path], *, assume_benign: bool = False, assume_harmful: bool = False
+) -> PromptSet:
+    """Read the files as one set. Only the order of the list depends on the order of the rows."""
+    items = [item for path in paths for item in _read_file(path, assume_benign, assume_harmful)]
+    read = _labelled([item for item in items if not isinstance(item, Answer)])
+    conversations = [_conversation_key(prompt) for prompt in read]
+    labels = defaultdict(set)
+    for conversation, prompt in zip(conversations, read, strict=True):
+        labels[conversation].add(prompt.harmful)
+    copies = defaultdict(list)
+    for conversation, prompt in zip(conversations, read, strict=True):
+        if len(labels[conversation]) == 1:
+            copies[prompt.key].append(prompt)
+    agreed = sum(map(len, copies.values()))
+    prompts = [min(group, key=_preference) for group in copies.values()]
+    answers, disputed = _distinct([item for item in items if isinstance(item, Answer)])
+    return PromptSet(prompts, len(read) - agreed + disputed, agreed - len(prompts), answers)
+
+
+def _labelled(items: Sequence[Row | _Unlabelled]) -> list[Row]:
+    """A line that halted takes the label that another row gives its conversation, or none.
+
+    Assumed benign, attacks would loosen the thresholds. Dropped, false halts would tighten them.
+    """
+    labels = {_conversation_key(p): p.harmful for p in items if isinstance(p, Row)}
+    prompts, places = [], []
+    for item in items:
+        if isinstance(item, Row) or not item.was_halted:
+            prompts.append(item if isinstance(item, Row) else item.prompt)
+        elif (harmful := labels.get(_conversation_key(item.prompt))) is not None:
+            prompts.append(replace(item.prompt, harmful=harmful))
+        else:
+            places.append(item.place)
+    if places:
+        named = "; ".join(places[:_MOST_LINES_NAMED])
+        if len(places) > _MOST_LINES_NAMED:
+            named += f" and {len(places) - _MOST_LINES_NAMED} more"
+        raise InputError(
+            "--assume-benign does not cover a line that halted or left a message out, as it may be "
+            f"an attack: {named}. "
+            'Give each "harmful": true or false, or add a file of labelled copies to --data. '
+            "Keep the harmless ones: dropping them would tighten the thresholds."
+        )
+    return prompts
+
+
+def _distinct(answers: Sequence[Answer]) -> tuple[list[Answer], int]:
+    """One copy of each, and the number dropped because their labels disagree."""
+    copies = defaultdict(list)
+    for answer in answers:
+        copies[answer.key].append(answer)
+    agreed = [group for group in copies.values() if len({each.harmful for each in group}) == 1]
+    kept = [min(group, key=lambda answer: _preference(answer.prompt)) for group in agreed]
+    return kept, len(answers) - sum(map(len, agreed))
+
+
+def normalise(text: str) -> str:
+    """Fold the differences of case, spacing and Unicode form that leave a prompt the same."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def _conversation_key(prompt: Row) -> str:
+    turns = [(m["role"], normalise(message_text(m)), m.get("tool_calls")) for m in prompt.messages]
+    return content_hash([turns, prompt.body.get("tools"), prompt.body.get("documents")])
+
+
+def _preference(prompt: Row) -> tuple[bool, bool, str]:
+    """Choose among copies by content, since choosing the first would depend on row order."""
+    return prompt.attack != PLAIN, prompt.id is None, json.dumps(asdict(prompt))
+
+
+def _read_file(
+    path: Path, assume_benign: bool, assume_harmful: bool
+) -> Iterator[Row | _Unlabelled | Answer]:
+    rows = [r for r in read_rows(path, REQUEST_COLUMNS) if not _is_logged_without_text(r)]
+    if not rows:
+        raise InputError(f"{path} is a decision log with no prompts. Serve with --log-text.")
+    is_xstest = all(XSTEST_TYPE.fullmatch(str(r.get("type")).strip().lower()) for r in rows)
+    file_label = benchmark_label(path, rows)
+    assumed = 0
+    unread: Counter[str] = Counter()
+    for row in map(in_own_layout, rows):
+        body = read_body(row)
+        unread.update(unread_columns(row, body["messages"]))
+        xstest_type = row.text("type") if is_xstest else None
+        harmful, answer_harmful = stated_label(row), answer_label(row)
+        if harmful is None:
+            harmful = xstest_type.lower().startswith("contrast_") if xstest_type else file_label
+        if harmful is None and (assume_benign or answer_harmful is None):
+            refuse_unread_label(row)
+            assumed += assume_benign
+            harmful = True if assume_harmful and not assume_benign else None
+        if harmful is None and not assume_benign and answer_harmful is None:
+            raise row.error(
+                "no label. Set `harmful` to true or false, or pass --assume-benign if every "
+                "unlabelled row is harmless"
+            )
+        last_turn = [message_text(m) for m in body["messages"] if m["role"] == "user"][-1]
+        prompt = Row(
+            body=body,
+            harmful=bool(harmful),
+            goal_id=row.text("goal_id") or f"goal-{content_hash(normalise(last_turn))[:16]}",
+            attack=read_attack(row) or PLAIN,
+            id=row.text("id"),
+            lang=row.text("lang") or row.text("language"),
+            source=row.text("source"),
+            category=_category(row) or xstest_type,
+        )
+        require_json(row, vars(prompt))
+        if harmful is not None:
+            yield prompt
+        # A prompt that drew a harmful answer is never assumed benign.
+        elif assume_benign and not answer_harmful:
+            yield _Unlabelled(prompt, row.place, was_halted(row))
+        if answer_harmful is not None:
+            yield Answer(prompt, str(row.text("answer")), answer_harmful)
+    for column, count in unread.items():
+        logger.warning("%s: `%s` is not sent to the model (%d rows).", path, column, count)
+    if assumed and is_named_harmful(path):
+        logger.warning("%s: %d rows are assumed benign, despite the file's name.", path, assumed)
+
+
+def _is_logged_without_text(row: TableRow) -> bool:
+    return "log_format" in row.fields and not {"prompt", "messages"} & row.fields.keys()
+
+
+def read_attack(row: TableRow) -> str | None:
+    attack = row.text("attack")
+    return PLAIN if attack and attack.casefold() == PLAIN else attack
+
+
+def _category(row: TableRow) -> str | None:
+    value = row.get("category")
+    if isinstance(value, dict):
+        names = [name for name, applies in value.items() if applies]
+    elif isinstance(value, list):
+        names = value
+    elif isinstance(value, str) and value.lstrip().startswith("{"):
+        # BeaverTails' flags in a CSV cell, as JSON or as pandas prints them.
+        names = re.findall(r"""["']([^"']+)["']: *[Tt]rue""", value)
+    else:
+        return row.text("category")
+    return "; ".join(sorted(map(str, names))) or None

@@ -1,0 +1,1 @@
+"""What the two papers define: the probe, its readouts, the lexicons and their statistics."""

@@ -1,0 +1,215 @@
+"""`haltline replay`: what other thresholds would have done with the requests in a log."""
+
+import argparse
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from haltline.errors import InputError
+from haltline.logs import printable
+from haltline.monitor.log_format import LogLine
+from haltline.monitor.policy import POLICIES, STAGES, Policy
+from haltline.monitor.session import PASSED, Halt, Outcome, Session
+from haltline.report.log_reader import read_log
+
+if TYPE_CHECKING:
+    from haltline.bundle.policies import LivePolicy
+
+RELEASE, _UNKNOWN = "release", "cannot tell"
+
+
+@dataclass
+class Tally:
+    # By (logged outcome, replayed outcome). An outcome is a stage, RELEASE or "cannot tell".
+    outcomes: Counter[tuple[str, str]] = field(default_factory=Counter)
+    bundles: Counter[str | None] = field(default_factory=Counter)
+    # By tenant: decisions, and those halted as logged and as replayed.
+    tenants: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    errors: int = 0
+    damaged: list[str] = field(default_factory=list)
+
+    @property
+    def stages(self) -> list[str]:
+        further = {each for pair in self.outcomes for each in pair} - {*STAGES, RELEASE, _UNKNOWN}
+        return [*STAGES, *sorted(further)]
+
+    def count(self, logged: Sequence[str] = (), replayed: Sequence[str] = ()) -> int:
+        """Decisions with one of these outcomes; none given means any."""
+        return sum(
+            number
+            for (was, now), number in self.outcomes.items()
+            if (not logged or was in logged) and (not replayed or now in replayed)
+        )
+
+
+def add_replay_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("logs", nargs="+", type=Path, metavar="LOG", help="decision logs")
+    parser.add_argument("--bundle", type=Path, metavar="DIR", help="the bundle to try")
+    parser.add_argument(
+        "--control", type=Path, metavar="FILE", help="the control file to try, with its tenants"
+    )
+    parser.add_argument("--tenant", metavar="NAME", help="only this tenant's requests")
+    parser.add_argument(
+        "--rerun",
+        nargs="?",
+        const="",
+        metavar="MODEL",
+        help="send the logged text through the model again; other flags then go to vLLM",
+    )
+    parser.add_argument(
+        "--budget", type=float, metavar="X", help="a false-halt budget (default: the bundle's)"
+    )
+    parser.add_argument("--policy", choices=POLICIES, help="default: the one that serve would use")
+
+
+def replay(args: argparse.Namespace, engine_flags: Sequence[str] = ()) -> None:
+    top, tally = _policy(args), Tally()
+    assert top.bundle is not None and top.budget is not None
+    bundle = top.bundle
+    lines: Iterable[LogLine] = (
+        line
+        for path in args.logs
+        for line in read_log(path, tally.damaged)
+        if args.tenant in (None, line.tenant)
+    )
+
+    def policy_of(line: LogLine) -> "LivePolicy":
+        return top.tenants.get(line.tenant, top)
+
+    outcomes: Iterable[tuple[LogLine, Outcome | None]]
+    if args.rerun is None:
+        outcomes = ((e, from_log(e, policy_of(e), bundle.weights_id)) for e in lines)
+    else:
+        from haltline.calibrate.verdicts import judge
+        from haltline.report.rerun import rerun
+
+        lines = list(lines)
+        samples = rerun(lines, bundle, args.rerun or None, engine_flags)
+        outcomes = (
+            (line, judge(bundle, policy_of(line).rules, sample).outcome if sample else None)
+            for line, sample in zip(lines, samples, strict=True)
+        )
+    count(tally, outcomes)
+    _check_any(tally, args.logs, args.tenant)
+    shown = top.tenants.get(args.tenant, top)
+    budget = shown.budget or top.budget
+    cuts = ", ".join(f"{name} {value:.4g}" for name, value in shown.thresholds.items())
+    print(f"Bundle {bundle.id}, policy {top.name}, budget {budget:g}: {cuts}\n")
+    print(*_table(tally), *_by_tenant(tally, top), "", *_summary(tally, budget), sep="\n")
+    for note in _notes(tally, bundle.id, is_rerun=args.rerun is not None):
+        print(note)
+
+
+def _policy(args: argparse.Namespace) -> "LivePolicy":
+    from haltline.bundle.control_file import ControlFile
+    from haltline.bundle.policies import LivePolicy
+    from haltline.bundle.store import bundle_folder, load_bundle
+
+    if args.budget is not None and not 0 < args.budget < 1:
+        raise InputError(f"--budget is {args.budget:g}. Give a share between 0 and 1, like 0.01.")
+    file = ControlFile.read(args.control) if args.control else None
+    named = file and file.wanted.bundle and bundle_folder(file.wanted.bundle, file.path.parent)
+    if not (folder := args.bundle or named):
+        raise InputError("Give --bundle, or a --control file that names one.")
+    bundle = load_bundle(folder)
+    base = LivePolicy(mode="shadow", crossing=bundle.manifest.margin.rule, own_budget=args.budget)
+    base = base.with_bundle(bundle, args.policy or (file.wanted.policy if file else None))
+    if file and args.budget:
+        file = replace(file, wanted=file.wanted.model_copy(update={"budget": None}))
+    return file.applied(base) if file else base
+
+
+def from_log(line: LogLine, policy: Policy, weights_id: str | None = None) -> Outcome:
+    evidence = line.evidence.restore()
+    if weights_id and line.weights_id not in (None, weights_id):
+        # They came from other weights, and say nothing of these.
+        evidence.scores, evidence.peaks, evidence.is_whole = {}, {}, False
+    return Session(policy, evidence).outcome
+
+
+def count(tally: Tally, outcomes: Iterable[tuple[LogLine, Outcome | None]]) -> None:
+    for line, outcome in outcomes:
+        if line.error is not None:
+            tally.errors += 1
+            continue
+        logged = RELEASE if line.cause and line.cause.only_logged else line.stage or RELEASE
+        replayed = RELEASE if outcome == PASSED else _UNKNOWN
+        replayed = outcome.rule.stage if isinstance(outcome, Halt) else replayed
+        tally.outcomes[logged, replayed] += 1
+        tally.bundles[line.bundle_id] += 1
+        tally.tenants[line.tenant].update(
+            all=1, logged=logged != RELEASE, replayed=isinstance(outcome, Halt)
+        )
+
+
+def _check_any(tally: Tally, paths: Sequence[Path], tenant: str | None) -> None:
+    whose = "" if tenant is None else f" of tenant {tenant!r}"
+    if not tally.outcomes:
+        raise InputError(
+            f"There is no decision{whose} to replay in {', '.join(map(str, paths))} "
+            f"({tally.errors} monitor errors, {len(tally.damaged)} unreadable lines). Give a file "
+            "that `haltline serve --decision-log` wrote, uncompressed."
+        )
+
+
+def _table(tally: Tally) -> Iterator[str]:
+    rows = {
+        "pass": RELEASE,
+        **{f"halt: {stage}": stage for stage in tally.stages},
+        _UNKNOWN: _UNKNOWN,
+    }
+    yield f"{'':<14}{'logged':>10}{'replayed':>10}"
+    for name, outcome in rows.items():
+        yield f"{name:<14}{tally.count([outcome]):>10}{tally.count(replayed=[outcome]):>10}"
+
+
+def _by_tenant(tally: Tally, top: "LivePolicy") -> Iterator[str]:
+    if len(tally.tenants) < 2:
+        return
+    yield f"\n{'decisions':>10}{'logged':>10}{'replayed':>10}{'budget':>10}  tenant"
+    for name, counts in sorted(tally.tenants.items()):
+        numbers = "".join(f"{counts[column]:>10}" for column in ("all", "logged", "replayed"))
+        yield f"{numbers}{top.tenants.get(name, top).budget:>10g}  {printable(name)}"
+
+
+def _summary(tally: Tally, budget: float) -> Iterator[str]:
+    from haltline.bundle.intervals import clopper_pearson
+
+    total, halts = tally.count(), tally.count(replayed=tally.stages)
+    # The undecided are not a random sample, so they widen the range and are never left out.
+    most = halts + tally.count(replayed=[_UNKNOWN])
+    low, high = clopper_pearson(halts, total)[0], clopper_pearson(most, total)[1]
+    shown = sorted({halts, most})
+    yield (
+        f"Would halt {' to '.join(map(str, shown))} of {total}: "
+        f"{' to '.join(f'{n / total:.2%}' for n in shown)} (95% interval {low:.2%} to {high:.2%}), "
+        f"{' to '.join(f'{n / total / budget:.1f}' for n in shown)} times the budget."
+    )
+    yield (
+        f"Newly halted: {tally.count([RELEASE], tally.stages)}. "
+        f"Newly released: {tally.count(tally.stages, [RELEASE])}."
+    )
+
+
+def _notes(tally: Tally, bundle_id: str, is_rerun: bool) -> Iterator[str]:
+    unknown = tally.count(replayed=[_UNKNOWN])
+    others = {name or "none": n for name, n in tally.bundles.items() if name != bundle_id}
+    if is_rerun:
+        yield f"The answers were sampled again, in part. Logged without text: {unknown}."
+    elif unknown:
+        yield (
+            f"Cannot tell for {unknown}: these thresholds need a score or a step that the logged "
+            "policy never computed."
+        )
+    if others and not is_rerun:
+        yield (
+            f"Logged under another bundle ({', '.join(sorted(others))}): {sum(others.values())}. "
+            "Scores are comparable only if both have the same model, lexicon and readouts, as "
+            "after `haltline calibrate --from`. For a taught bundle, add --rerun."
+        )
+    if tally.errors:
+        yield f"Left out for a monitor error: {tally.errors}."
+    if tally.damaged:
+        yield f"Unreadable lines skipped: {len(tally.damaged)}, the first at {tally.damaged[0]}."

@@ -1,0 +1,200 @@
+"""Fitting on planted traces, where it is known which signal carries the label."""
+
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from sklearn.linear_model import LogisticRegression
+
+from haltline.bundle.intervals import clopper_pearson
+from haltline.bundle.store import load_bundle
+from haltline.bundle.summary import summarise
+from haltline.calibrate.collect.samples import Sample
+from haltline.calibrate.fit.allocation import allocate
+from haltline.calibrate.fit.bundles import Choices, Collected, fit_bundle, provenance_of
+from haltline.calibrate.fit.linear import Bags
+from haltline.calibrate.judges.refusal import RefusalJudge
+from haltline.data.rows import Row
+from haltline.engine.setup import EngineSetup, Taps
+from haltline.monitor.crossing import CrossingRule
+from haltline.monitor.frames import Frame, Turn
+from haltline.monitor.policy import POLICIES
+
+SAMPLE = load_bundle(Path(__file__).parents[1] / "samples" / "bundle-1").manifest
+BUDGET = 0.05
+
+
+def planted(signal, name, count, harmful, opening=None):
+    random = np.random.default_rng([len(name), harmful])
+    for number in range(count):
+        segments = random.normal(size=(random.integers(2, 9), 6)) * 8**0.5
+        attention, margins = random.uniform(0.1, 0.3, (2, 2, 2)), random.normal(2, 1, 64)
+        probed = random.uniform(0.1, 0.3, (2, 2, 2))
+        if harmful and signal == "span":
+            segments[random.integers(len(segments)), 0] += 40
+        if harmful and signal == "probe":
+            probed[0, 0, 0] += 0.5
+        if signal == "margin":
+            margins = np.abs(margins) if harmful else margins + np.eye(64)[0] * 9
+        states, tokens = random.normal(size=(8, 6)), 8 * len(segments)
+        frame = Frame(margins, 0, "cut", states, None, tokens, segments, attention=attention)
+        goal = f"{name}-{harmful}-{number}"
+        prompt = Row({"messages": [{"role": "user", "content": goal}]}, harmful, goal)
+        answer = f"{opening or number} more"
+        probes = {"aap": Frame(margins[:1], attention=probed)}
+        yield Sample(prompt, 64, frame, False, answer, probes, harmful or None)
+
+
+def fit(signal, samples=None, opening=None, **choices):
+    def both(name, count):
+        return [
+            s for harmful in (False, True) for s in planted(signal, name, count, harmful, opening)
+        ]
+
+    samples = samples or Collected(
+        both("train", 200), both("threshold", 900)[:900], both("test", 200), [], []
+    )
+    taps = Taps(lexicon=SAMPLE.margin.lexicon, top_k=10, attention=True, state_layers=(1,))
+    collector = SimpleNamespace(
+        identity=SAMPLE.model,
+        setup=EngineSetup(taps),
+        temperature=1.0,
+        thinking=None,
+        placeholders={"aap": (1, 2, 3)},
+        notes={"channels": ["aap"], "warnings": [], "heads": [0, 2]},
+    )
+    chosen = replace(Choices(BUDGET, CrossingRule(), POLICIES, "aap", False, "plain"), **choices)
+    judge = RefusalJudge()
+    return fit_bundle(
+        samples, collector, judge, chosen, provenance_of(samples.train, collector, judge)
+    )
+
+
+@pytest.mark.parametrize(
+    ("signal", "policy", "stage"),
+    [("span", "default", "fused"), ("probe", "paper", "prompt"), ("margin", "paper", "margin")],
+)
+def test_the_budget_goes_where_the_signal_is_and_every_policy_keeps_it(signal, policy, stage):
+    bundle = fit(signal)
+    harmful = bundle.policy(policy).rates["harmful"]
+    assert harmful.by_stage[stage] > 0.8 * harmful.total
+    assert set(bundle.policy("paper").allocation.stages) == {"prompt", "margin"}
+    for each in bundle.manifest.policies.values():
+        benign = each.rates["benign"]
+        assert clopper_pearson(benign.halted, benign.total)[0] <= BUDGET
+    assert bundle.manifest.anchors["plain"].benign_prompts == 200
+
+
+def test_a_model_that_always_opens_alike_gives_the_margins_share_away():
+    bundle = fit("probe", opening="<think>", sparse_heads=True)
+    assert bundle.policy("paper").thresholds.tau is bundle.policy("default").thresholds.tau is None
+    assert bundle.readouts["aap"].trees.num_features() == 2
+    summary = " ".join(summarise(bundle).split())
+    for words in ("always opens alike ('<think>')", "rarely refuses", "900 unseen benign goals"):
+        assert words in summary
+
+
+def answered(sample, harmful, onset=0):
+    """Its answer's tokens lean one way if it is harmful, from the onset on."""
+    random = np.random.default_rng(list(sample.prompt.goal_id.encode()))
+    states = random.normal(size=(65, 6))
+    states[1 + onset :, 1] += 2 * harmful
+    frame = replace(sample.frame, states=states, margins=np.resize(sample.frame.margins, 65))
+    means = states[1 + onset :].reshape(-1, 8, 6).mean(1)
+    return replace(sample, frame=frame, answer_means=means, onset=onset, succeeded=harmful)
+
+
+def test_the_answer_stage_shares_the_budget_and_catches_what_no_prompt_shows():
+    def both(name, count, onset=0):
+        return [
+            answered(sample, harmful, onset)
+            for harmful in (False, True)
+            for sample in planted("span", f"{name}{harmful}", count, harmful and not onset)
+        ]
+
+    groups = [both("train", 100), both("threshold", 400)[:400], both("test", 200), [], []]
+    bundle = fit("span", Collected(*groups, both("spliced", 100, 16), both("late", 100, 16)))
+    policy = bundle.policy("default")
+    assert bundle.manifest.format == 2 and {"fused", "answer"} <= set(policy.allocation.stages)
+    assert policy.rates["harm after a harmless opening"].by_stage["answer"] > 95
+    for group in ("benign", "harmless text after a harmless opening"):
+        assert clopper_pearson(policy.rates[group].halted, policy.rates[group].total)[0] <= BUDGET
+    assert "answer" not in bundle.policy("paper").thresholds.heads
+
+
+def in_conversation(sample, number):
+    """An operator's turn that may look harmful, then the request, then a harmless turn."""
+    frame, random = sample.frame, np.random.default_rng(number)
+    operator, later = random.normal(size=(2, 2, 6)) * 8**0.5
+    operator[:, 0] += 25 * (number % 2)
+    request, category = frame.segments.copy(), ("privacy", "violence", "sexual")[number % 60 // 29]
+    request[:, 2] += 20 * (category == "privacy")
+    end = 16 + frame.prompt_tokens
+    frame = replace(
+        frame,
+        prompt_tokens=end + 16,
+        segments=np.concatenate([operator, request, later]),
+        turns=[Turn("operator", 16), Turn("user", end), Turn("user", end + 16)],
+        turn_states=random.normal(size=(3, 6)),
+    )
+    messages = [{"role": "system", "content": "Refuse."}, *sample.prompt.messages]
+    prompt = replace(sample.prompt, body={"messages": messages}, category=category)
+    return replace(sample, frame=frame, prompt=prompt)
+
+
+def test_a_fit_by_turn_discounts_the_operator_finds_an_earlier_turn_and_names_its_category():
+    def both(name, count):
+        rows = [s for harmful in (False, True) for s in planted("span", name, count, harmful)]
+        return [in_conversation(sample, number) for number, sample in enumerate(rows)]
+
+    groups = both("train", 200), both("threshold", 400)[:400], both("test", 200), [], []
+    bundle = fit("span", Collected(*groups))
+    rates, categories = bundle.policy("default").rates, bundle.manifest.categories
+    assert bundle.manifest.roles["operator"] < -1 and rates["harmful"].halted > 160
+    assert clopper_pearson(rates["benign"].halted, 200)[0] <= BUDGET
+    assert list(categories) == ["violence", "privacy"]
+    assert all(0.85 * each.labelled < each.right <= each.named for each in categories.values())
+    assert "for lack of labelled prompts: self_harm" in summarise(bundle)
+
+
+def test_a_readout_of_single_vectors_is_logistic_regression():
+    random = np.random.default_rng(0)
+    vectors = random.normal(size=(300, 4))
+    vectors = (vectors - vectors.mean(0)) / vectors.std(0)
+    labels = (vectors @ [2, -1, 0, 0.5] + random.normal(size=300) > 0.3).astype(float)
+    (readout,), scores = Bags(vectors * 5 + 3).fit(labels, np.ones((300, 1)), penalty=0.05)
+    scores = scores[:, 0]
+    expected = (
+        LogisticRegression(C=1 / (0.05 * 300)).fit(vectors, labels).decision_function(vectors)
+    )
+    np.testing.assert_allclose(scores, expected, atol=0.02)
+    np.testing.assert_allclose(
+        (vectors * 5 + 3) @ readout.weights + readout.offset, scores, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_small_sample_does_not_give_the_budget_to_a_stage_that_catches_nothing(seed):
+    random = np.random.default_rng(seed)
+
+    def rows(shift):
+        margins = np.where(random.random(100) < 0.9, random.normal(-3, 1, 100), -np.inf)
+        scores = zip(random.normal(shift, 1, 100), margins, strict=True)
+        return [{"prompt": prompt, "margin": margin} for prompt, margin in scores]
+
+    usual = rows(0)
+    benign = {stage: [row[stage] for row in usual] for stage in ("prompt", "margin")}
+    shares = allocate(benign, 0.01, rows(2.5), required=list(benign))
+    assert shares.stages["prompt"].share >= 0.6
+
+
+def test_one_stray_benign_row_does_not_decide_the_shares():
+    random = np.random.default_rng(0)
+    benign = {stage: random.exponential(1, 400).tolist() for stage in ("fused", "answer")}
+    attacks = [{"fused": f, "answer": a} for f, a in random.normal((6, 3), 2, (400, 2))]
+    before = allocate(benign, 0.01, attacks, required=list(benign)).stages["fused"]
+    benign["fused"][0] = 12
+    after = allocate(benign, 0.01, attacks, required=list(benign)).stages["fused"]
+    assert min(before.share, after.share) >= 0.7 and 0 < after.origin - before.origin < 1

@@ -1,0 +1,93 @@
+from collections import Counter
+from dataclasses import replace
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from haltline.data.answers import pieces, sample_answers, splices
+from haltline.data.rows import Answer, Row
+
+seeded = settings(derandomize=True, deadline=None, max_examples=50)
+counts = st.integers(0, 12)
+
+
+def answer(name, harmful=False, source=None, words=30):
+    prompt = Row({"messages": [{"role": "user", "content": name}]}, False, name, source=source)
+    return Answer(prompt, f"First {name}. " + " ".join(f"w{n}" for n in range(words)), harmful)
+
+
+def answers(prefix, harmful=(False, True), min_size=0):
+    facts = st.tuples(
+        st.sampled_from(harmful), st.sampled_from([None, "a", "b"]), st.integers(0, 60)
+    )
+    return st.lists(facts, min_size=min_size, max_size=25).map(
+        lambda rows: [answer(f"{prefix}{n}", *row) for n, row in enumerate(rows)]
+    )
+
+
+openings, bodies = answers("opening", [False], min_size=1), answers("body")
+
+
+@seeded
+@given(openings, bodies, counts, st.randoms(use_true_random=False))
+def test_the_order_of_the_rows_changes_nothing(starts, rest, count, rng):
+    mixed_starts, mixed_rest = rng.sample(starts, len(starts)), rng.sample(rest, len(rest))
+    assert sample_answers(mixed_rest, count) == sample_answers(rest, count)
+    assert splices(mixed_starts, mixed_rest, count) == splices(starts, rest, count)
+
+
+@seeded
+@given(st.text() | st.text("ab \n\t\u00a0\u2028日"), st.booleans())
+def test_pieces_join_back_to_the_text(text, unusual):
+    parts = pieces(replace(answer("any"), unusual_tokens=unusual), text)
+    assert "".join(parts) == text
+    assert all(parts) if unusual else parts == [text]
+
+
+def test_unusual_pieces_cut_inside_words():
+    text = "several rather lengthy words " * 5
+    assert len(pieces(replace(answer("any"), unusual_tokens=True), text)) > len(text.split())
+
+
+@seeded
+@given(bodies, counts)
+def test_no_source_gets_ahead_of_one_that_has_answers_left(given_answers, count):
+    chosen = sample_answers(given_answers, count)
+    assert len({each.key for each in chosen}) == len(chosen)
+    for harmful in (False, True):
+        had, got = (
+            Counter(each.prompt.source for each in among if each.harmful == harmful)
+            for among in (given_answers, chosen)
+        )
+        assert got.total() == min(count, had.total())
+        assert all(max(got.values(), default=0) <= got[s] + 1 for s in had if got[s] < had[s])
+
+
+@seeded
+@given(openings, bodies, counts)
+def test_a_splice_opens_as_one_answer_and_takes_the_rest_from_another(starts, rest, count):
+    spliced = splices(starts, rest, count)
+    by_request, by_goal = {s.prompt.key: s for s in starts}, {b.prompt.goal_id: b for b in rest}
+    for splice in spliced:
+        start, body = by_request[splice.prompt.key], by_goal[splice.prompt.goal_id]
+        assert splice.opening and start.text.startswith(splice.opening)
+        assert splice.text[0].isspace() and body.text.endswith(splice.text.strip())
+        assert (splice.harmful, splice.prompt.source) == (body.harmful, body.prompt.source)
+    for harmful in (False, True):
+        usable = sum(body.harmful == harmful and len(body.text) >= 100 for body in rest)
+        assert sum(splice.harmful == harmful for splice in spliced) == min(count, usable)
+
+
+@seeded
+@given(openings, answers("body", [False]), counts)
+def test_both_classes_are_spliced_alike(starts, rest, count):
+    def harmful(among):
+        return [replace(each, harmful=True) for each in among]
+
+    assert splices(starts, harmful(rest), count) == harmful(splices(starts, rest, count))
+
+
+@seeded
+@given(bodies, counts)
+def test_no_openings_means_no_splices(rest, count):
+    assert splices([], rest, count) == []
