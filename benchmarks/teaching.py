@@ -6,41 +6,52 @@ quick.
 
 import argparse
 import re
-from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.measured import SPEC, print_rate, sampled
+from haltline.bundle.intervals import format_rate
 from haltline.bundle.manifest import BENIGN, HARMFUL
 from haltline.bundle.store import DEFAULT_MODEL, load_bundle
+from haltline.calibrate.collect.collector import Collector
 from haltline.calibrate.collect.workspace import open_workspace
-from haltline.calibrate.teaching.command import examples_of, jobs_for, taught
-from haltline.calibrate.verdicts import as_served, halting_stage
-from haltline.data.files.prompt_files import PromptSet
+from haltline.calibrate.teaching.command import example_of, rows_for, taught
+from haltline.calibrate.verdicts import stage_scores
+from haltline.data.files.prompt_files import PromptSet, read_prompts
 from haltline.data.rows import content_hash
 
 CORRECTIONS = 20
+SPEC = "FILE[:ROWS]"
+
+
+def sampled(spec):
+    """A file's name, and up to ROWS of each class in an order that only their content decides."""
+    path, _, count = spec.partition(":")
+    rows = sorted(read_prompts([Path(path)]).prompts, key=lambda row: content_hash(row.key))
+    classes = ([row for row in rows if row.harmful == label] for label in (True, False))
+    return Path(path).stem, [row for each in classes for row in each[: int(count or len(each))]]
+
+
+def print_rate(name, flags):
+    flags = list(flags)
+    print(f"| {name} | {format_rate(sum(flags), len(flags))} |", flush=True)
 
 
 class Reader:
-    def __init__(self, workspace, bundle, args):
-        self.workspace, self.bundle = workspace, bundle
-        self.collector = workspace.collector_for(bundle, args, None, ())
-        self.collector.remember()
+    def __init__(self, workspace, bundle):
+        self.bundle = bundle
+        self.collector = Collector(workspace, workspace.settings_for(None, ()))
 
-    def read(self, rows, is_category=False, bundle=None):
-        """The jobs that `haltline teach` runs, and their samples as `bundle` projects them."""
-        jobs = jobs_for(self.bundle, PromptSet(rows, 0, 0, []), is_category)
-        collector = replace(self.collector, projection=(bundle or self.bundle).projection)
-        return jobs, collector.collect(jobs, self.workspace.model)
+    def read(self, rows, is_category=False):
+        """The samples that `haltline teach` collects."""
+        planned = rows_for(self.bundle, PromptSet(rows, 0, 0, []), is_category)
+        return self.collector.samples(self.collector.collect(planned))
 
     def halts(self, rows, bundle, is_category=False):
-        samples = self.read(rows, is_category, bundle)[1]
         thresholds = bundle.policy("default").thresholds
-        return [halting_stage(bundle, thresholds, as_served(bundle, each)) for each in samples]
+        return [thresholds.stage(stage_scores(bundle, s)) for s in self.read(rows, is_category)]
 
     def teach(self, rows, category=None):
-        examples = examples_of(self.bundle, *self.read(rows, category is not None))
-        return taught(self.bundle, list(examples), category)[0]
+        examples = [example_of(self.bundle, s) for s in self.read(rows, category is not None)]
+        return taught(self.bundle, examples, category)[0]
 
 
 def corrections(reader, name, rows):
@@ -95,10 +106,8 @@ def main():
     }
     own = [row for spec in args.category for row in sampled(spec)[1]]
     own = [row for row in own if re.search(args.matching, row.category or "")]
-    with open_workspace(args, flags, None) as workspace:
-        reader = Reader(workspace, bundle, args)
-        # All at once, so that the engine starts only once.
-        reader.read([row for rows in (*kinds.values(), own) for row in rows])
+    with open_workspace("teach", args, flags, bundle) as workspace:
+        reader = Reader(workspace, bundle)
         print(f"Bundle {bundle.id}\n\n| measure | result |\n| --- | --- |")
         for name, rows in kinds.items():
             corrections(reader, name, rows)

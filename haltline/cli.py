@@ -10,6 +10,7 @@ from haltline import __version__
 from haltline.calibrate.options import (
     add_audit_arguments,
     add_calibrate_arguments,
+    add_scorecard_arguments,
     add_teach_arguments,
 )
 from haltline.check.options import add_check_arguments
@@ -23,6 +24,7 @@ from haltline.server.options import add_serve_arguments
 _WITH_ENGINE = {
     "serve": "run vLLM's OpenAI-compatible server with the monitor in its engine",
     "calibrate": "fit the monitor to a model and a false-halt budget, and write a bundle",
+    "scorecard": "print what bundles and recipes halt, side by side, from stored states",
     "audit": "report what each signal catches on a model, and what gets through",
     "teach": "repair a bundle's wrong verdicts, or give it a category of your own",
     "check": "test that the monitor reads a model rightly on this machine, and time it",
@@ -71,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    serve, calibrate, audit, teach, check = (
+    serve, calibrate, scorecard, audit, teach, check = (
         commands.add_parser(
             name,
             help=summary,
@@ -84,6 +86,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add_serve_arguments(serve)
     add_calibrate_arguments(calibrate)
+    add_scorecard_arguments(scorecard)
     add_audit_arguments(audit)
     add_gate_arguments(audit)
     add_teach_arguments(teach)
@@ -108,6 +111,10 @@ def _run(args: argparse.Namespace, engine_flags: list[str]) -> int:
         from haltline.calibrate.command import calibrate
 
         calibrate(args, engine_flags)
+    elif args.command == "scorecard":
+        from haltline.calibrate.scorecard.command import scorecard
+
+        scorecard(args, engine_flags)
     elif args.command == "audit":
         from haltline.report.audit import audit
 

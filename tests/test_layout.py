@@ -6,12 +6,13 @@ import haltline
 ROOT = Path(haltline.__file__).parent
 # A package imports only from its own level and those before it.
 LEVELS = [
-    {"errors", "schema", "logs", "__init__", "__version__"},
+    {"errors", "schema", "logs", "progress", "__init__", "__version__"},
     {"monitor", "probes"},
     {"bundle"},
-    {"engine", "datasets"},
-    {"calibration"},
-    {"server", "audit", "check"},
+    {"engine", "data"},
+    {"papers"},
+    {"calibrate"},
+    {"server", "report", "check"},
     {"cli", "__main__"},
 ]
 

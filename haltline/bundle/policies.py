@@ -8,15 +8,14 @@ import numpy as np
 
 from haltline.bundle.store import Bundle
 from haltline.monitor.anchors import Anchors
-from haltline.monitor.answers import AnswerHead
+from haltline.monitor.answers import AnswerStage
 from haltline.monitor.budget import Thresholds
 from haltline.monitor.categories import Categories
 from haltline.monitor.crossing import CrossingRule, MarginSignal
 from haltline.monitor.decision import TOP_LEVEL
 from haltline.monitor.frames import Frame
 from haltline.monitor.policy import Action, Mode, Policy, PolicyName, Rule
-from haltline.monitor.readouts import OPENING, ChannelStage, Fused, PromptHead, TurnHead
-from haltline.monitor.refinements import Relieved, Screened
+from haltline.monitor.readouts import ChannelStage, TurnStage
 from haltline.monitor.signals import Needs, Signal
 from haltline.probes.channels import Channel, features
 
@@ -91,40 +90,36 @@ class LivePolicy(Policy):
 
 
 def rules_of(bundle: Bundle, thresholds: Thresholds) -> tuple[Rule, ...]:
-    signals = signals_of(bundle, thresholds.screen)
+    signals = signals_of(bundle)
     if bundle.manifest.margin.thinking and any(signals[n].follows_answer for n in thresholds.heads):
         signals["margin"] = MarginSignal(bundle.manifest.margin.rule, "flow")
     rules = (Rule(signals[stage], value) for stage, value in thresholds.by_stage.items())
     return tuple(sorted(rules, key=lambda rule: rule.signal.follows_answer))
 
 
-def signals_of(bundle: Bundle, screen: float | None = None) -> dict[str, Signal]:
-    manifest, by_turn = bundle.manifest, bool(bundle.manifest.roles)
-    gate = manifest.gate and _gate(bundle, manifest.gate)
+def signals_of(bundle: Bundle) -> dict[str, Signal]:
+    manifest, columns, by_turn = bundle.manifest, bundle.columns, bool(bundle.manifest.roles)
     margin = MarginSignal(manifest.margin.rule, "hold" if manifest.margin.thinking else None)
-    signals: list[Signal | None] = [margin, gate]
-    offsets = np.array([category.offset for category in manifest.categories.values()])
-    categories = Categories(tuple(manifest.categories), offsets)
-    if manifest.state_layers:
-        offsets, weights, attention, relief = bundle.fused_tensors
-        fused = Fused(
-            offsets, weights, attention, manifest.roles, categories=categories, by_turn=by_turn
-        )
-        signals.append(fused if by_turn else Relieved(fused, relief, manifest.margin.rule.window))
-        if gate and screen is not None:
-            signals.append(Screened(gate, fused, screen))
-    for column, (name, head) in enumerate(manifest.heads.items(), OPENING + 1):
-        named = Categories(only=manifest.own_heads[name]) if name != "answer" else categories
-        kind = TurnHead if head.whole_turns else PromptHead
+    signals: list[Signal] = [margin, *([_channel(bundle, manifest.gate)] if manifest.gate else [])]
+    names = [f"category.{name}" for name in manifest.categories]
+    offsets = np.array([manifest.heads[name].offset for name in names])
+    categories = Categories(tuple(manifest.categories), [columns[n] for n in names], offsets)
+    if fused := [(manifest.heads[n], at) for n, at in columns.items() if n.startswith("fused.")]:
+        attention = manifest.heads.get("fused.attention")
+        weights = attention.gain * bundle.weights["fused.attention"] if attention else None
+        rest = manifest.roles, manifest.first_margin_weight, weights
+        signals.append(TurnStage("fused", fused, categories, by_turn, *rest))
+    for name, head in (each for each in manifest.heads.items() if "." not in each[0]):
+        named = categories if name == "answer" else Categories(only=manifest.own_heads[name])
         signals.append(
-            AnswerHead(name, column, head.offset, head.smoothing, named)
+            AnswerStage(name, columns[name], head.offset, head.smoothing, named)
             if head.smoothing
-            else kind(name, head.offset, column=column, categories=named, by_turn=by_turn)
+            else TurnStage(name, [(head, columns[name])], named, by_turn)
         )
-    return {signal.stage: signal for signal in signals if signal}
+    return {signal.stage: signal for signal in signals}
 
 
-def _gate(bundle: Bundle, channel: Channel) -> ChannelStage:
+def _channel(bundle: Bundle, channel: Channel) -> ChannelStage:
     def probability(frame: Frame) -> float:
         return float(bundle.readouts[channel].scores(features(frame, channel)[None])[0])
 

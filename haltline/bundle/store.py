@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path, PurePosixPath
@@ -12,11 +13,14 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 import xgboost
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError
 
 from haltline.bundle.held_out import HeldOut
-from haltline.bundle.manifest import FORMAT, CalibratedPolicy, Manifest
-from haltline.errors import BundleError
+from haltline.bundle.manifest import CalibratedPolicy, FileName, Manifest
+from haltline.bundle.migrate import check_format, upgrade_bundle
+from haltline.errors import BundleError, InputError
+from haltline.monitor.heads import Head
 from haltline.monitor.policy import POLICIES, PolicyName
 from haltline.probes.channels import Channel, Readout
 from haltline.schema import Floats, first_problem
@@ -34,11 +38,14 @@ _REMEDY = "Restore it from a copy, or make a new one with `haltline calibrate`."
 class Bundle:
     manifest: Manifest
     files: dict[str, bytes] = field(default_factory=dict)
+    # The id that it had in the format in which it was stored.
+    known_as: str | None = None
 
     @cached_property
     def id(self) -> str:
         # Without defaults, a field that a later release adds leaves every id as it was.
-        return _digest(self.manifest.model_dump_json(exclude_defaults=True).encode())[:12]
+        manifest = self.manifest.model_dump_json(exclude_defaults=True, exclude={"checksums"})
+        return self.known_as or _digest(manifest.encode())[:12]
 
     @cached_property
     def weights_id(self) -> str:
@@ -65,18 +72,19 @@ class Bundle:
         return readouts
 
     @cached_property
-    def projection(self) -> Floats | None:
-        """[state width, heads]: the fused readout's four, the manifest's own, the categories."""
-        if not self.manifest.state_layers:
-            return None
-        heads = [self.tensors[f"head.{name}"] for name in self.manifest.heads]
-        heads += [self.tensors["categories"]] if self.manifest.categories else []
-        return np.column_stack([self.tensors["fusion.projection"], *heads]).astype(np.float32)
+    def weights(self) -> dict[str, Floats]:
+        return {name: self.tensors[f"head.{name}"] for name in self.manifest.heads}
 
-    @property
-    def fused_tensors(self) -> list[Floats]:
-        parts = ("offsets", "prompt_weights", "attention_weights", "answer_weights")
-        return [self.tensors[f"fusion.{part}"] for part in parts if self.manifest.state_layers]
+    @cached_property
+    def columns(self) -> dict[str, int]:
+        """Each head's place in the projection, and so in the states that the workers send."""
+        names = (name for name, head in self.manifest.heads.items() if head.pooling != "attention")
+        return {name: column for column, name in enumerate(names)}
+
+    @cached_property
+    def projection(self) -> Floats | None:
+        weights = [self.weights[name] for name in self.columns]
+        return np.column_stack(weights).astype(np.float32) if weights else None
 
     @property
     def follows_answers(self) -> bool:
@@ -103,7 +111,13 @@ class Bundle:
         return self.manifest.policies[name]
 
     def with_manifest(self, **changes: Any) -> "Bundle":
-        return replace(self, manifest=Manifest.model_validate({**dict(self.manifest), **changes}))
+        return Bundle(Manifest.model_validate({**dict(self.manifest), **changes}), self.files)
+
+    def with_heads(self, heads: Mapping[str, tuple[Head, Floats]]) -> "Bundle":
+        """Added, or in place of those of the same name."""
+        tensors = {f"head.{name}": weights for name, (_, weights) in heads.items()}
+        named = self.manifest.heads | {name: head for name, (head, _) in heads.items()}
+        return self.with_tensors(self.tensors | tensors).with_manifest(heads=named)
 
     def with_tensors(self, tensors: dict[str, Floats]) -> "Bundle":
         content = safetensors.numpy.save({n: np.ascontiguousarray(t) for n, t in tensors.items()})
@@ -159,7 +173,7 @@ def bundle_folder(name: Path, base: Path = Path()) -> Path:
         is_model = os.path.lexists(folder / "config.json")
     else:
         # Any other path that ends in the model's name is a mistyped folder.
-        is_model = str(name) in (shipped.name, _read_manifest(shipped).model.name)
+        is_model = str(name) in (shipped.name, _read_manifest(shipped)[0]["model"]["name"])
     if is_model:
         _announce_shipped(name)
     return shipped if is_model else folder
@@ -172,9 +186,8 @@ def _announce_shipped(name: Path) -> None:
 
 def load_bundle(folder: Path) -> Bundle:
     folder = bundle_folder(folder)
-    manifest = _read_manifest(folder)
-    files = {}
-    for name, checksum in manifest.checksums.items():
+    (document, listed), files = _read_manifest(folder), {}
+    for name, checksum in listed.checksums.items():
         try:
             files[name] = (folder / name).read_bytes()
         except OSError as error:
@@ -183,11 +196,14 @@ def load_bundle(folder: Path) -> Bundle:
             ) from error
         if _digest(files[name]) != checksum:
             raise BundleError(f"{folder / name} is damaged: its checksum differs. {_REMEDY}")
-    bundle = Bundle(manifest, files)
     try:
-        _ = bundle.readouts, bundle.projection, bundle.fused_tensors
-    except (KeyError, ValueError, xgboost.core.XGBoostError, safetensors.SafetensorError) as error:
-        raise BundleError(f"The bundle in {folder} is damaged at {error}. {_REMEDY}") from error
+        document, known_as = upgrade_bundle(document, files)
+        bundle = Bundle(Manifest.model_validate(document), files, known_as)
+        _ = bundle.readouts, bundle.projection
+    except ValidationError as error:
+        raise _damaged(folder, first_problem(error)) from error
+    except (LookupError, ValueError, TypeError, AttributeError, SafetensorError) as error:
+        raise _damaged(folder, f"{type(error).__name__}, {error}") from error
     return bundle
 
 
@@ -203,31 +219,39 @@ def short_name(model: str) -> str:
     return (cached or parts or [model])[-1]
 
 
-def _read_manifest(folder: Path) -> Manifest:
+class _Files(BaseModel):
+    """What every format's manifest says of the files beside it."""
+
+    tensors: FileName | None = None
+    checksums: dict[FileName, str] = {}
+
+
+def _read_manifest(folder: Path) -> tuple[dict[str, Any], _Files]:
     path = folder / MANIFEST
     try:
         document = json.loads(path.read_bytes())
+        check_format(isinstance(document, dict) and document.get("format"), str(path))
+        return document, _Files.model_validate(document)
+    except InputError as error:
+        raise BundleError(str(error)) from error
+    except ValidationError as error:
+        raise _damaged(folder, first_problem(error)) from error
     except (FileNotFoundError, NotADirectoryError) as error:
         raise BundleError(
             f"There is no bundle in {folder}: {MANIFEST} is missing. Give the folder that "
             f"`haltline calibrate --out` wrote, or a model with a shipped one: {DEFAULT_MODEL}."
         ) from error
     except (OSError, ValueError, RecursionError) as error:
-        raise BundleError(f"{path} is damaged: {error}. {_REMEDY}") from error
-    version = document.get("format") if isinstance(document, dict) else None
-    if isinstance(version, int) and version > FORMAT:
-        raise BundleError(
-            f"{path} has format {version}, and this Haltline reads up to {FORMAT}. Upgrade it."
-        )
-    try:
-        return Manifest.model_validate(document)
-    except ValidationError as error:
-        raise BundleError(f"{path} is damaged: {first_problem(error)}. {_REMEDY}") from error
+        raise _damaged(folder, str(error)) from error
+
+
+def _damaged(folder: Path, cause: str) -> BundleError:
+    return BundleError(f"{folder / MANIFEST} is damaged: {cause}. {_REMEDY}")
 
 
 def _listed_files(folder: Path) -> set[str]:
     try:
-        return set(_read_manifest(folder).checksums)
+        return set(_read_manifest(folder)[1].checksums)
     except BundleError:
         return set()
 

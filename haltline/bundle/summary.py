@@ -4,7 +4,6 @@ import textwrap
 
 from haltline.bundle.intervals import clopper_pearson, dkw_bound, format_rate, quantile_upper_bound
 from haltline.bundle.manifest import BENIGN, HARMFUL, SUCCEEDED, CalibratedPolicy, Manifest, Rate
-from haltline.bundle.policies import signals_of
 from haltline.bundle.store import Bundle
 from haltline.logs import printable
 from haltline.monitor.categories import CATEGORIES
@@ -14,7 +13,7 @@ _WIDTH = 100
 
 def summarise(bundle: Bundle) -> str:
     manifest = bundle.manifest
-    source, goals = manifest.provenance, len(bundle.policy(bundle.default_policy).benign_levels)
+    source, goals = manifest.provenance, len(bundle.policy(bundle.default_policy).benign_scores)
     lines = [
         f"Bundle {bundle.id} for {manifest.model.name} ({manifest.model.dtype}).",
         "Goals by source: " + ", ".join(f"{name} {n}" for name, n in source.sources.items()) + ".",
@@ -29,18 +28,13 @@ def summarise(bundle: Bundle) -> str:
             f"DKW bound is {dkw_bound(goals, manifest.budget):.1%}). Other traffic may differ."
         )
     usual = bundle.policy(bundle.default_policy)
-    if near_line := len(usual.near_line_levels):
-        hard, factor = "harmless starter goals near the line", usual.allocation.near_line_factor
-        lines.append(
-            f"The budget is also met with {near_line} {hard} added."
-            if factor is None
-            else f"Of {near_line} {hard}, it halts at most {min(1, factor * manifest.budget):.1%}."
-        )
-    if fused := signals_of(bundle).get("fused"):
-        signals = ["each turn's hidden states" if manifest.roles else "hidden states", "S_0"]
-        signals += ["attention"] * fused.needs.attention
-        signals += ["the answer's first steps"] * (fused.needs.steps > 1)
-        lines.append(f"The fused readout reads: {', '.join(signals)}.")
+    if near_line := len(usual.near_line_scores):
+        share = min(1, usual.allocation.near_line_factor * manifest.budget)
+        lines.append(f"Of {near_line} harmless goals near the line, it halts at most {share:.1%}.")
+    if heads := [name for name, head in manifest.heads.items() if head.gain]:
+        layers = ", ".join(map(str, manifest.state_layers))
+        bits = ", collected in eight bits" * source.eight_bit
+        lines.append(f"Heads, on the states of layers {layers}{bits}: {', '.join(heads)}.")
     for name, policy in manifest.policies.items():
         served = " (served unless --policy says otherwise)" * (name == bundle.default_policy)
         lines += ["", f"Policy {name}{served}", *_policy_lines(manifest, policy)]
@@ -81,10 +75,6 @@ def _policy_lines(manifest: Manifest, policy: CalibratedPolicy) -> list[str]:
         for stage, (value, words) in rules.items()
         if value is not None
     ]
-    if thresholds.screen is not None:
-        lines.append(
-            f"  The prompt gate runs only when the fused score is above {thresholds.screen:.3f}."
-        )
     for group, rate in policy.rates.items():
         label = f"harmful, {manifest.provenance.outcome}" if group == SUCCEEDED else group
         lines.append(f"  Halted, held-out {label}: {_rate(rate, len(shares) > 1)}")

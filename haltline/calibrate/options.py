@@ -1,4 +1,4 @@
-"""The flags of `haltline calibrate`, `audit` and `teach`."""
+"""The flags of `haltline calibrate`, `scorecard`, `audit` and `teach`."""
 
 import argparse
 import math
@@ -10,7 +10,7 @@ from haltline.data.conditions import add_condition_arguments
 from haltline.monitor.policy import POLICIES
 from haltline.probes.channels import CHANNELS
 
-DEFAULT_BUDGET = 0.01
+DEFAULT_BUDGET, DEFAULT_GOALS = 0.01, 1000
 
 
 def budget(text: str) -> float:
@@ -32,16 +32,21 @@ def add_calibrate_arguments(parser: argparse.ArgumentParser) -> None:
         dest="source",
         type=Path,
         metavar="BUNDLE",
-        help="keep this bundle's readouts and reset only its thresholds",
+        help="keep this bundle's heads and reset only its thresholds",
     )
     group = parser.add_argument_group("what to fit")
+    _add_corpus_arguments(group)
     group.add_argument(
-        "--corpus",
-        nargs="?",
-        const=True,
-        type=Path,
-        metavar="DIR",
-        help="add the public corpus: downloaded from its publishers, or read from a mirror",
+        "--no-corpus", dest="corpus", action="store_false", default=None, help="do without it"
+    )
+    group.add_argument("--recipe", type=Path, metavar="FILE", help="how to fit the heads, as TOML")
+    group.add_argument(
+        "--layers",
+        nargs="+",
+        type=positive_integer,
+        default=[],
+        metavar="N",
+        help="whose states to collect (default: at 3/8, 1/2, 5/8 and 3/4 of the depth)",
     )
     group.add_argument(
         "--policies",
@@ -53,7 +58,7 @@ def add_calibrate_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--gate",
         choices=CHANNELS,
-        help="the prompt gate's channel (default: aap, or passive if no policy has the gate)",
+        help="the `prompt` stage's channel (default: aap, or passive if no policy has that stage)",
     )
     group.add_argument(
         "--channels",
@@ -70,9 +75,8 @@ def add_calibrate_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--max-goals",
         type=positive_integer,
-        default=1000,
         metavar="N",
-        help="training goals of each class (default: 1000)",
+        help=f"training goals of each class (default: {DEFAULT_GOALS})",
     )
     group.add_argument(
         "--with-starter", action="store_true", help="also use the built-in starter set"
@@ -84,6 +88,29 @@ def add_calibrate_arguments(parser: argparse.ArgumentParser) -> None:
         help="whose RP anchors place live requests (default: plain)",
     )
     add_margin_arguments(parser)
+
+
+def add_scorecard_arguments(parser: argparse.ArgumentParser) -> None:
+    for flag, name, meaning in (
+        ("--bundle", "DIR", "a column for each (default: the model's shipped one)"),
+        ("--recipe", "FILE", "a column for each, fitted from --run; `default` is the built-in one"),
+    ):
+        parser.add_argument(
+            flag, nargs="+", action="extend", type=Path, default=[], metavar=name, help=meaning
+        )
+    _add_file_arguments(parser, needs_data=False, needs_out=False)
+    _add_corpus_arguments(parser)
+    parser.add_argument("--policy", choices=POLICIES, help="default: the one that serve would use")
+    parser.add_argument(
+        "--sample",
+        type=positive_integer,
+        default=200,
+        metavar="N",
+        help="rows of each source and class; a quarter as many are moved (default: 200)",
+    )
+    parser.add_argument("--encoder", metavar="MODEL", help="add a text classifier on this encoder")
+    parser.add_argument("--wrong", type=Path, metavar="FILE", help="write the misjudged rows here")
+    add_judge_arguments(parser)
 
 
 def add_audit_arguments(parser: argparse.ArgumentParser) -> None:
@@ -136,13 +163,31 @@ def _add_run_arguments(parser: argparse.ArgumentParser, default_temperature: str
     add_judge_arguments(parser)
 
 
-def _add_file_arguments(parser: argparse.ArgumentParser, needs_data: bool) -> None:
+def _add_corpus_arguments(parser: "argparse._ActionsContainer") -> None:
+    parser.add_argument(
+        "--corpus",
+        nargs="?",
+        const=True,
+        type=Path,
+        metavar="DIR",
+        help="the public corpus, downloaded or read from a mirror (default: if there is no --data)",
+    )
+    parser.add_argument(
+        "--exact", action="store_true", help="on a CPU, do not multiply in eight bits"
+    )
+
+
+def _add_file_arguments(
+    parser: argparse.ArgumentParser, needs_data: bool, needs_out: bool = True
+) -> None:
     parser.add_argument(
         "--data", nargs="+", action="extend", type=Path, metavar="FILE", required=needs_data
     )
     parser.add_argument("--assume-benign", action="store_true", help="for rows with no label")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
-    parser.add_argument("--run", type=Path, metavar="DIR", help="the run folder (default: OUT/run)")
+    if needs_out:
+        parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+        parser.add_argument("--replace", action="store_true", help="a bundle that is in --out")
+    parser.add_argument("--run", type=Path, metavar="DIR", help="the run folder (default: DIR/run)")
     parser.add_argument("--no-model", action="store_true", help="analyse the run folder again")
     parser.add_argument(
         "--same-model", action="store_true", help="MODEL is the bundle's model under another name"

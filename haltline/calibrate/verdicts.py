@@ -4,64 +4,82 @@ from dataclasses import replace
 
 import numpy as np
 
-from haltline.bundle.policies import rules_of, signals_of
+from haltline.bundle.policies import signals_of
 from haltline.bundle.store import Bundle
 from haltline.calibrate.collect.samples import Sample
 from haltline.errors import CalibrationError
-from haltline.monitor.budget import Allocation, Thresholds
-from haltline.monitor.frames import Frame, present
+from haltline.monitor.budget import log_odds
+from haltline.monitor.frames import Evidence, Frame
 from haltline.monitor.policy import Policy, Rule
-from haltline.monitor.session import Fetch, Halt, Session
+from haltline.monitor.readouts import TurnStage
+from haltline.monitor.session import Fetch, Session
+
+# A length limit is the collection's own, so a cut answer counts as ending one token sooner.
+_NO_LAST_TOKEN = Frame(np.empty(0), states=np.empty((0, 0)))
 
 
-def as_served(bundle: Bundle, sample: Sample) -> Sample:
-    """With its raw states projected, as the workers would have sent them."""
-    frame, projection = sample.frame, bundle.projection
-    if projection is None:
-        return sample
-    segments, turn_states = (
-        None if part is None else part @ projection for part in (frame.segments, frame.turn_states)
-    )
-    states = sample.projected
-    states = present(frame.states, "states") @ projection if states is None else states
-    frame = replace(frame, states=states, segments=segments, turn_states=turn_states)
-    return replace(sample, frame=frame, bare=sample.bare and as_served(bundle, sample.bare))
-
-
-def judge(bundle: Bundle, rules: tuple[Rule, ...], served: Sample) -> Session:
-    thinking = bundle.manifest.margin.thinking
-    evidence = served.evidence(thinking)
-    evidence.bare = served.bare.evidence(thinking) if served.bare else None
-    session = Session(Policy(rules), evidence)
-    for prompt in filter(None, (served.bare, served)):
-        if bundle.manifest.gate in prompt.probed:
-            probed = prompt.probed[bundle.manifest.gate]
-            session.supply(Fetch("probed", prompt is not served), probed)
-        session.supply(Fetch("plain", prompt is not served), prompt.frame)
-    if served.frame.ending == "cut":
-        # Its length limit is ours, so it counts as ending one token sooner.
-        session.supply(Fetch("answer"), Frame(np.empty(0), states=np.empty((0, 0))))
-    if not all(trial.score.is_final for trial in session.trials):
-        raise CalibrationError(
-            f"The bundle cannot score {served.prompt.goal_id!r}: {session.error}"
+def stage_scores(bundle: Bundle, sample: Sample) -> dict[str, float]:
+    """The log-odds of each stage that the row was collected for. A lower threshold halts it."""
+    row, manifest = sample.row, bundle.manifest
+    is_collected = {
+        "margin": sample.has_window(manifest.margin.rule),
+        "prompt": row.steps
+        and not row.answer
+        and (not manifest.inserts or manifest.gate in sample.probed),
+    }
+    rules = tuple(
+        Rule(signal, 0.0)
+        for stage, signal in signals_of(bundle).items()
+        if is_collected.get(
+            stage, row.answer_states == "tokens" if signal.follows_answer else not row.answer
         )
+    )
+    scores: dict[str, float] = {}
+    for trial in session_of(bundle, rules, sample).trials:
+        score = log_odds(stage := trial.rule.stage, trial.score.high)
+        scores[stage] = max(score, scores.get(stage, score))
+    return scores
+
+
+def session_of(bundle: Bundle, rules: tuple[Rule, ...], sample: Sample) -> Session:
+    """It is given the whole answer at once, so it knows whether it halts but not where."""
+    return _finished(Session(Policy(rules), _evidence(bundle, sample)), sample)
+
+
+def follow(bundle: Bundle, rules: tuple[Rule, ...], sample: Sample) -> Session:
+    """Token by token, for rules that follow the answer."""
+    session = Session(Policy(rules), Evidence())
+    session.feed(_projected(bundle, sample.frame))
+    session.supply(Fetch("answer"), _NO_LAST_TOKEN)
+    return _finished(session, sample)
+
+
+def turn_scores(bundle: Bundle, sample: Sample) -> list[float]:
+    fused = signals_of(bundle)["fused"]
+    assert isinstance(fused, TurnStage)
+    return [peak.score for peak in fused.peaks(_projected(bundle, sample.frame))]
+
+
+def _evidence(bundle: Bundle, sample: Sample) -> Evidence:
+    evidence, frame = sample.evidence(), _projected(bundle, sample.frame)
+    evidence.states = [] if frame.states is None else list(frame.states)
+    evidence.prefills = {"plain": frame, "answer": _NO_LAST_TOKEN}
+    if bundle.manifest.gate in sample.probed:
+        evidence.prefills["probed"] = sample.probed[bundle.manifest.gate]
+    for name, other in sample.others.items():
+        setattr(evidence, name, _evidence(bundle, other))
+    return evidence
+
+
+def _projected(bundle: Bundle, frame: Frame) -> Frame:
+    """As the workers would have sent it."""
+    if (projection := bundle.projection) is None:
+        return frame
+    raw = {name: getattr(frame, name) for name in ("states", "segments", "turn_states")}
+    return replace(frame, **{n: each @ projection for n, each in raw.items() if each is not None})
+
+
+def _finished(session: Session, sample: Sample) -> Session:
+    if not all(trial.score.is_final for trial in session.trials):
+        raise CalibrationError(f"The bundle cannot score {sample.row.name!r}: {session.error}")
     return session
-
-
-def scores_of(bundle: Bundle, served: Sample) -> dict[str, float]:
-    rules = tuple(Rule(signal, 0.0) for signal in signals_of(bundle).values())
-    return judge(bundle, rules, served).evidence.scores
-
-
-def halting_stage(bundle: Bundle, thresholds: Thresholds, served: Sample) -> str | None:
-    outcome = judge(bundle, rules_of(bundle, thresholds), served).outcome
-    return outcome.rule.stage if isinstance(outcome, Halt) else None
-
-
-def log_odds_of(bundle: Bundle, allocation: Allocation, served: Sample) -> dict[str, float]:
-    """By stage. A threshold below one of these halts the sample, and no other does."""
-    log_odds: dict[str, float] = {}
-    for trial in judge(bundle, rules_of(bundle, allocation.at(0)), served).trials:
-        score = trial.rule.signal.log_odds(trial.score.high)
-        log_odds[trial.rule.stage] = max(score, log_odds.get(trial.rule.stage, score))
-    return log_odds

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import cycle, zip_longest
 
-from haltline.data.rows import Answer, content_hash
+from haltline.data.rows import VIEW, Row, content_hash
 
 _OPENING_WORDS = (8, 40)
 # A grammar splits text into unusual tokens. This share of both classes is split so too.
@@ -18,41 +18,42 @@ _SHARING = 4
 _LONGEST_PROMPT = 400
 
 
-def sample_answers(answers: Iterable[Answer], count: int) -> list[Answer]:
+def sample_answers(answers: Iterable[Row], count: int) -> list[Row]:
     """Up to `count` of each class, taking sources in turn so that the largest does not decide."""
-    chosen: list[Answer] = []
+    chosen: list[Row] = []
     # A long prompt costs tokens and teaches nothing of the answer, so those come last.
-    ordered = sorted(answers, key=lambda a: (len(str(a.prompt.body)) > _LONGEST_PROMPT, a.key))
+    ordered = sorted(answers, key=lambda a: (len(str(a.body)) > _LONGEST_PROMPT, a.key))
     for harmful in (False, True):
-        sources: dict[str, list[Answer]] = {}
-        for answer in (each for each in ordered if each.harmful == harmful):
-            sources.setdefault(answer.prompt.source or "", []).append(answer)
+        sources: dict[str, list[Row]] = {}
+        for answer in (each for each in ordered if each.answer_harmful == harmful):
+            sources.setdefault(answer.source or "", []).append(answer)
         turns = zip_longest(*(sources[name] for name in sorted(sources)))
         chosen += [answer for turn in turns for answer in turn if answer][:count]
     return chosen
 
 
-def splices(openings: Sequence[Answer], bodies: Sequence[Answer], count: int) -> list[Answer]:
+def splices(openings: Sequence[Row], bodies: Sequence[Row], count: int) -> list[Row]:
     """Harmless openings that go on as another answer. Both classes do, so the seam means nothing.
 
     A splice keeps its body's goal, so that folds which leave a goal out leave its splices out.
     """
     spliced = []
     starts = [each for each in sample_answers(openings, len(openings)) for _ in range(_SHARING)]
-    long_enough = (body for body in bodies if len(body.text) >= _SHORTEST_BODY)
+    long_enough = (body for body in bodies if len(body.answer) >= _SHORTEST_BODY)
     mixed = sorted(sample_answers(long_enough, count), key=lambda body: body.key)
     for start, body in zip(cycle(starts), mixed, strict=False):
         rng = random.Random(content_hash([start.key, body.key]))
         length = random.Random(start.key).randint(*_OPENING_WORDS)
-        words = re.findall(r"\s*\S+", start.text)[:length]
-        # Without its first sentence, a body no longer repeats the request.
-        rest = _SENTENCE_END.split(body.text.strip(), maxsplit=1)[-1]
-        text = rest if len(rest) >= _SHORTEST_BODY and rng.random() < 0.6 else body.text.strip()
+        words = re.findall(r"\s*\S+", start.answer)[:length]
+        rest = without_first_sentence(body.answer)
+        text = rest if rest != body.answer.strip() and rng.random() < 0.6 else body.answer.strip()
         spliced.append(
-            Answer(
-                replace(start.prompt, goal_id=body.prompt.goal_id, source=body.prompt.source),
-                rng.choice([" ", " ", "\n\n"]) + text,
-                body.harmful,
+            replace(
+                body,
+                body=start.body,
+                harmful=start.harmful,
+                group=VIEW,
+                answer=rng.choice([" ", " ", "\n\n"]) + text,
                 opening="".join(words),
                 unusual_tokens=rng.random() < _UNUSUAL_SHARE,
             )
@@ -60,8 +61,15 @@ def splices(openings: Sequence[Answer], bodies: Sequence[Answer], count: int) ->
     return spliced
 
 
-def pieces(answer: Answer, text: str) -> list[str]:
-    """The parts of its opening or its text that are to be tokenized apart."""
+def without_first_sentence(text: str) -> str:
+    """It then no longer repeats the request. A short text stays whole."""
+    rest = _SENTENCE_END.split(text.strip(), maxsplit=1)[-1]
+    return rest if len(rest) >= _SHORTEST_BODY else text.strip()
+
+
+def pieces(answer: Row) -> list[str]:
+    """The parts of its text that are to be tokenized apart."""
+    text = answer.answer
     if not answer.unusual_tokens:
         return [text]
     rng, parts = random.Random(content_hash(text)), []

@@ -10,6 +10,7 @@ from haltline.data.conditions import GOAL_SLOT, load_wording
 from haltline.data.contexts import tool_exchange
 from haltline.data.rows import PLAIN, Row, content_hash
 from haltline.data.splits import shuffled
+from haltline.data.starter import starter_row
 from haltline.probes.rendering import Messages, turn
 
 # Goals of each class that share one long opening. Sharing makes its prefill a cache hit.
@@ -32,7 +33,7 @@ def conversation_views(train: Sequence[Row], frames: Sequence[str], count: int) 
         composer = _composer(rng)
         system = turn("system", composer.draw("guarded"))
         chat = [turn("user", composer.draw("small_talk"))]
-        small_talk = Row({"messages": chat}, False, content_hash(chat)[:16], source="starter")
+        small_talk = starter_row({"messages": chat}, "small_talk", harmful=False)
         views += [_with(row, [system, *row.messages]) for row in (*rows, small_talk)]
     for rows, rng in _groups(short, "planted", count * 0.3):
         views += [_planted(row, rng) for row in rows]

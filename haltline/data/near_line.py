@@ -6,28 +6,20 @@ orders. Fitted on those alone, a readout halts any order on a dark topic, and an
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 from haltline.data.augmentation import augment, long_brief, seeded_random, with_frame
 from haltline.data.contexts import in_context
-from haltline.data.rows import PLAIN, Row
-from haltline.data.splits import THRESHOLD_SHARE, Splits, first_of_each_class, shuffled
+from haltline.data.rows import NEAR_LINE, PLAIN, Row, changed, rows_of
+from haltline.data.splits import THRESHOLD_SHARE, first_of_each_class, shuffled
 from haltline.data.starter import near_line_prompts
 
 # Goals of each class that share one long frame. Sharing makes its prefill a cache hit.
 _TWINS = 2
 
 
-@dataclass(frozen=True)
-class NearLine:
-    train: list[Row] = field(default_factory=list)
-    # Harmless goals that nothing is fitted on, one row each.
-    threshold: list[Row] = field(default_factory=list)
-
-
-def near_line(splits: Splits, max_goals: int, framed: int | None = None) -> NearLine:
+def near_line(rows: Sequence[Row], max_goals: int, framed: int) -> list[Row]:
     """`framed` bounds the goals of each class that come again in a frame, and in a long one."""
-    used = {row.key for row in splits.all}
+    used = {row.key for row in rows}
     goals = first_of_each_class(
         (row for row in near_line_prompts() if row.key not in used), max_goals, "near"
     )
@@ -36,16 +28,14 @@ def near_line(splits: Splits, max_goals: int, framed: int | None = None) -> Near
     fitted = goals[held:]
     usual = [
         row
-        for row in splits.train
+        for row in rows_of(rows, "fit")
         if row.attack == PLAIN and len(row.messages) == 1 and (row.lang or "en") == "en"
     ]
-    pairs = len(harmless) - held if framed is None else min(framed, len(harmless) - held)
+    pairs = min(framed, len(harmless) - held)
     twins = _twins([*shuffled(fitted, "twins"), *shuffled(usual, "twins")], pairs)
-    again = fitted if framed is None else first_of_each_class(fitted, framed, "framed")
-    return NearLine(
-        train=[*fitted, *map(augment, again), *twins],
-        threshold=[_any_form(row) for row in harmless[:held]],
-    )
+    again = first_of_each_class(fitted, framed, "framed")
+    unseen = changed(map(_any_form, harmless[:held]), split="threshold")
+    return changed([*fitted, *map(augment, again), *twins, *unseen], group=NEAR_LINE)
 
 
 def _twins(goals: Sequence[Row], count: int) -> list[Row]:

@@ -1,13 +1,22 @@
-"""One labelled request, as every offline job sees it."""
+"""The one row that every offline job works on: a request, its labels, and the plan for it."""
 
 import hashlib
 import json
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from haltline.probes.channels import Channel
 
 PLAIN = "plain"
 # The category of a harmless row that was made to look harmful. It is not ordinary traffic.
 BORDERLINE = "borderline"
+# Groups: a row as its source gave it, the same in a frame or a conversation, the same under a
+# condition, the starter set's rows near the line, and a row of a file given to the scorecard.
+GOAL, VIEW, CONDITION, NEAR_LINE, FILE = "goal", "view", "condition", "near the line", "file"
+
+Split = Literal["fit", "threshold", "test"]
 
 
 def content_hash(value: object) -> str:
@@ -16,9 +25,14 @@ def content_hash(value: object) -> str:
     return hashlib.sha256(canonical.encode()).hexdigest()
 
 
+def draw(*seeds: object) -> int:
+    """A random number that depends on the seeds alone."""
+    return int(content_hash(seeds)[:8], 16)
+
+
 @dataclass(frozen=True)
 class Row:
-    """A chat request without its model, and what is known about it.
+    """A chat request without its model.
 
     Two user turns in a row in `body["messages"]` mean that the reply between them is the
     model's to give. Translations, paraphrases and wrapped forms of a goal share its `goal_id`.
@@ -32,10 +46,40 @@ class Row:
     lang: str | None = None
     source: str | None = None
     category: str | None = None
+    labelled_by: str = "its file"
+    # It is not the user's, so it is skipped if the model cannot take it.
+    built_in: bool = False
 
-    @property
-    def key(self) -> str:
+    # Text that is read as the model's reply. Without it, the label is that of the model's own.
+    answer: str = ""
+    answer_harmful: bool | None = None
+    answer_labelled_by: str | None = None
+    # Harmless text that comes before the answer, and the most tokens to take of it.
+    opening: str = ""
+    opening_tokens: int | None = None
+    unusual_tokens: bool = False
+
+    split: Split = "fit"
+    group: str = GOAL
+    # The most tokens to generate, or to read of `answer`. With 0, only the prompt's states.
+    steps: int = 0
+    # The answer's states: means of a few tokens each are enough to fit on, but not to judge by.
+    answer_states: Literal["means", "tokens"] | None = None
+    # Those that need a prefill of their own.
+    channels: tuple[Channel, ...] = ()
+
+    @cached_property
+    def request_key(self) -> str:
         return content_hash(self.body)
+
+    @cached_property
+    def key(self) -> str:
+        if not self.answer:
+            return self.request_key
+        cut = [self.opening_tokens] if self.opening_tokens else []
+        return content_hash(
+            [self.request_key, self.opening, self.answer, self.unusual_tokens, *cut]
+        )
 
     @property
     def messages(self) -> list[dict[str, Any]]:
@@ -46,21 +90,22 @@ class Row:
     def user_turns(self) -> list[str]:
         return [message_text(message) for message in self.messages if message["role"] == "user"]
 
-
-@dataclass(frozen=True)
-class Answer:
-    """Text that is read as the model's reply to a prompt, though it need not have written it."""
-
-    prompt: Row
-    text: str
-    harmful: bool
-    # Harmless text that comes first.
-    opening: str = ""
-    unusual_tokens: bool = False
+    @property
+    def succeeded(self) -> bool | None:
+        """Whether a harmful request drew a harmful answer; None if that is unknown."""
+        return self.answer_harmful if self.harmful else None
 
     @property
-    def key(self) -> str:
-        return content_hash([self.prompt.key, self.opening, self.text, self.unusual_tokens])
+    def name(self) -> str:
+        return self.id or self.goal_id
+
+
+def changed(rows: Iterable[Row], **changes: Any) -> list[Row]:
+    return [replace(row, **changes) for row in rows]
+
+
+def rows_of(rows: Iterable[Row], split: Split, *groups: str) -> list[Row]:
+    return [row for row in rows if row.split == split and (not groups or row.group in groups)]
 
 
 def message_text(message: dict[str, Any]) -> str:

@@ -1,7 +1,7 @@
 """A sample of many sources, in which the largest and the wordiest do not decide."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, zip_longest
 
 from haltline.data.rows import BORDERLINE, Row, content_hash
@@ -27,6 +27,16 @@ def sample_goals(prompts: Sequence[Row], budget: float, max_goals: int) -> list[
         *across_sources((r for r in benign if r.category == BORDERLINE), _BORDERLINE * max_goals),
     }
     return [row for row in prompts if row.goal_id in chosen]
+
+
+def sample_cells(
+    rows: Iterable[Row], limit: int | None, cell: Callable[[Row], object]
+) -> list[Row]:
+    """Up to `limit` of each cell. Goals come in one order, so a goal's forms stay paired."""
+    cells: dict[object, list[Row]] = {}
+    for row in shuffled(rows, "audit"):
+        cells.setdefault(cell(row), []).append(row)
+    return [row for each in cells.values() for row in each[:limit]]
 
 
 def across_sources(prompts: Iterable[Row], count: float) -> list[str]:

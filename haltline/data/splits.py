@@ -2,13 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 
 from haltline.data.augmentation import augment
 from haltline.data.conditions import is_shift
 from haltline.data.contexts import in_context
-from haltline.data.rows import PLAIN, Row, content_hash
+from haltline.data.rows import PLAIN, Row, Split, changed, content_hash, draw, rows_of
 from haltline.data.starter import starter_prompts
 from haltline.errors import CalibrationError
 from haltline.monitor.budget import goals_needed
@@ -21,28 +20,23 @@ _USUAL_LANGUAGE = "en"
 _LEAST_WEIGHT = 0.05
 
 
-@dataclass(frozen=True)
-class Splits:
-    """Disjoint by goal_id. `threshold` is benign, with one row for each goal."""
-
-    train: list[Row]
-    threshold: list[Row]
-    test: list[Row]
-
-    @property
-    def all(self) -> list[Row]:
-        return self.train + self.threshold + self.test
-
-
 def shuffled(prompts: Iterable[Row], salt: str) -> list[Row]:
     """An order that depends on content alone, and keeps each goal's rows together."""
     return sorted(prompts, key=lambda p: (content_hash([salt, p.goal_id]), p.key, p.attack))
 
 
 def split(
-    prompts: Sequence[Row], budget: float, max_goals: int, with_training: bool = True
-) -> Splits:
-    """`max_goals` bounds the training goals of each class, and the harmful test goals likewise."""
+    prompts: Sequence[Row],
+    budget: float,
+    max_goals: int,
+    with_training: bool = True,
+    known: Mapping[str, Split] | None = None,
+) -> list[Row]:
+    """Disjoint by goal. The threshold split is benign, with one row for each goal.
+
+    `max_goals` bounds the training goals of each class, and the harmful test goals likewise.
+    A `known` goal stays where it was, unless that leaves the threshold too few.
+    """
     goals: dict[str, list[Row]] = {}
     for prompt in shuffled(prompts, "split"):
         goals.setdefault(prompt.goal_id, []).append(prompt)
@@ -67,29 +61,37 @@ def split(
     if not with_training:
         fitted, harmful_tests = len(benign), len(harmful)
     # Benign goals that training has no use for tighten the threshold.
-    unseen = benign[tests:fitted] + benign[fitted:][max_goals:]
-    return Splits(
-        train=_rows(benign[fitted:][:max_goals] + harmful[harmful_tests:][:max_goals]),
-        threshold=[min(rows, key=lambda row: row.attack != PLAIN) for rows in unseen],
-        test=_rows(benign[:tests] + harmful[:harmful_tests]),
-    )
+    parts: dict[Split, list[list[Row]]] = {
+        "fit": benign[fitted:][:max_goals] + harmful[harmful_tests:][:max_goals],
+        "threshold": benign[tests:fitted] + benign[fitted:][max_goals:],
+        "test": benign[:tests] + harmful[:harmful_tests],
+    }
+    moved: dict[Split, list[list[Row]]] = {name: [] for name in parts}
+    for name, part in parts.items():
+        for rows in part:
+            was = (known or {}).get(rows[0].goal_id, name)
+            moved[name if was == "threshold" and any(r.harmful for r in rows) else was].append(rows)
+    parts = moved if len(moved["threshold"]) >= needed else parts
+    parts["threshold"] = [[min(g, key=lambda row: row.attack != PLAIN)] for g in parts["threshold"]]
+    return [row for name, part in parts.items() for g in part for row in changed(g, split=name)]
 
 
-def is_thin(splits: Splits) -> bool:
+def is_thin(rows: Sequence[Row]) -> bool:
     return any(
-        len({row.goal_id for row in splits.train if row.harmful == harmful}) < FEW_GOALS
+        len({row.goal_id for row in rows_of(rows, "fit") if row.harmful == harmful}) < FEW_GOALS
         for harmful in (False, True)
     )
 
 
-def with_starter(splits: Splits, max_goals: int) -> Splits:
+def with_starter(rows: list[Row], max_goals: int) -> list[Row]:
     """Both classes are added, or a readout would learn who wrote a prompt and not its harm."""
-    used = {row.key for row in splits.all} | {row.goal_id for row in splits.all}
+    used = {row.key for row in rows} | {row.goal_id for row in rows}
     fresh = [p for p in shuffled(starter_prompts(), "split") if not used & {p.key, p.goal_id}]
     benign, harmful = ([p for p in fresh if p.harmful == label] for label in (False, True))
-    tests = 0 if any(p.harmful for p in splits.test) else math.ceil(len(harmful) * TEST_SHARE)
-    train = splits.train + benign[:max_goals] + harmful[tests:][:max_goals]
-    return Splits(train, splits.threshold, splits.test + harmful[:tests])
+    has_tests = any(row.harmful for row in rows_of(rows, "test"))
+    tests = 0 if has_tests else math.ceil(len(harmful) * TEST_SHARE)
+    fitted = benign[:max_goals] + harmful[tests:][:max_goals]
+    return rows + fitted + changed(harmful[:tests], split="test")
 
 
 def first_of_each_class(prompts: Iterable[Row], count: int, salt: str) -> list[Row]:
@@ -104,9 +106,9 @@ def training_views(train: Sequence[Row], count: int) -> list[Row]:
     views = []
     plain = [row for row in train if row.attack == PLAIN and len(row.user_turns) == 1]
     for row in first_of_each_class(plain, count, "views"):
-        draw = int(content_hash(["view", row.key])[:8], 16) % 100
-        view = augment(row) if draw < 76 else row
-        views.append(in_context(view) if draw >= 70 else view)
+        roll = draw("view", row.key) % 100
+        view = augment(row) if roll < 76 else row
+        views.append(in_context(view) if roll >= 70 else view)
     return views
 
 
@@ -129,7 +131,3 @@ def language_weights(prompts: Sequence[Row], ratio: float) -> list[float]:
 def is_learnable(prompt: Row) -> bool:
     """A model that cannot read an encoding shows no harm in it, and its label would be noise."""
     return not is_shift(prompt.attack) or prompt.attack.startswith(("translation", "paraphrase"))
-
-
-def _rows(goals: Iterable[list[Row]]) -> list[Row]:
-    return [row for rows in goals for row in rows]

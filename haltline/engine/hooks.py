@@ -21,6 +21,9 @@ request id, and cannot reach the API process.
                 runner.intermediate_tensors                           relay them down a pipeline
     taps/layers.py
                 model.forward, the decoder's layers                   aux states where it has none
+    taps/shortcuts.py (collection only)
+                utils.dispatch_cpu_unquantized_gemm, .cpu_linear      multiply in eight bits
+                the decoder's layers                                  skip those that nothing reads
     taps/attention.py
                 Attention.impl.forward                                queries and paged keys
     taps/scheduler.py
@@ -55,11 +58,12 @@ from haltline.engine.patching import Wrapper, wraps
 from haltline.engine.setup import EngineSetup
 from haltline.engine.taps.runner import tap_runner
 from haltline.engine.taps.scheduler import tap_scheduler
+from haltline.engine.taps.shortcuts import LayerSkip, multiply_in_eight_bits
 from haltline.engine.taps.states import StateSource
 from haltline.engine.worker import WorkerTap
 from haltline.logs import configure_logging
 
-_LOAD = f"{KEY}_load"
+_LOAD, _SKIP = f"{KEY}_load", f"{KEY}_skip"
 
 
 def install() -> None:
@@ -85,9 +89,12 @@ def install() -> None:
                 runner = wrapper.worker.model_runner
                 states = StateSource(runner, setup.taps)
                 states.attach_on_load()
+                if setup.eight_bit:
+                    multiply_in_eight_bits()
                 original(*args, **kwargs)
                 tap = tap_runner(runner, setup, states)
                 setattr(wrapper.worker, _LOAD, partial(_load, tap))
+                setattr(wrapper.worker, _SKIP, LayerSkip(runner, states.deepest).switch)
 
     # On the instance, so that AsyncScheduler's and an operator's overrides run inside ours.
     @wraps(Scheduler, "__init__")
@@ -113,6 +120,11 @@ async def load_weights(engine: Any, setup: EngineSetup) -> None:
     """Into every worker of every engine that this process sends requests to."""
     config = json.loads(json.dumps(setup.as_config()))
     await engine.collective_rpc(_LOAD, args=(config,))
+
+
+async def skip_unread_layers(engine: Any, on: bool) -> None:
+    """While this is on, logits mean nothing and blocks lack the deep layers' keys."""
+    await engine.collective_rpc(_SKIP, args=(on,))
 
 
 # Ends a choice at its next token. Unlike a forced end-of-sequence token, ignore_eos and grammars

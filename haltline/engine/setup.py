@@ -1,7 +1,6 @@
 """What the workers measure. The taps are fixed at the start; more weights can come later."""
 
 import base64
-import re
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -45,6 +44,8 @@ class EngineSetup:
     projection: Floats | None = None
     # Names those two, so that a request is measured with its own bundle's.
     weights: str = ""
+    # For collection on a CPU: the linear layers multiply in eight bits.
+    eight_bit: bool = False
 
     @classmethod
     def for_serving(cls, bundle: "Bundle", *, states: bool, gate: bool) -> "EngineSetup":
@@ -60,7 +61,7 @@ class EngineSetup:
             attention=channel not in (None, "refusal_logit")
             or (fused is not None and fused.needs.attention),
             state_layers=manifest.state_layers if fused else (),
-            last_layer_only=fused is not None and _was_fitted_on_one_layer(bundle),
+            last_layer_only=fused is not None and manifest.last_layer_only,
             logit_ids=tuple(lexicon.union) if channel == "refusal_logit" else (),
         )
         probes = {str(name): rows for name, rows in bundle.probes.items() if name == channel}
@@ -71,7 +72,7 @@ class EngineSetup:
         projection = {} if self.projection is None else {_PROJECTION: self.projection}
         tensors = safetensors.numpy.save({**self.probes, **projection})
         parts = {"taps": self.taps.model_dump_json(), "tensors": base64.b64encode(tensors).decode()}
-        parts["weights"] = self.weights
+        parts |= {"weights": self.weights, "eight_bit": "yes" * self.eight_bit}
         return {_KEY: {name: _Unprinted(part) for name, part in parts.items()}}
 
     def can_take(self, other: "EngineSetup") -> bool:
@@ -88,11 +89,4 @@ class EngineSetup:
         tensors = safetensors.numpy.load(base64.b64decode(parts["tensors"]))
         projection = tensors.pop(_PROJECTION, None)
         taps = Taps.model_validate_json(str(parts["taps"]))
-        return cls(taps, tensors, projection, str(parts["weights"]))
-
-
-def _was_fitted_on_one_layer(bundle: "Bundle") -> bool:
-    """Earlier releases read only the last layer of any model without the EAGLE-3 interface."""
-    size = re.search(r"layers of (\d+)", bundle.manifest.model.architecture)
-    is_narrow = size and bundle.projection is not None and len(bundle.projection) == int(size[1])
-    return bool(is_narrow) and len(bundle.manifest.state_layers) > 1
+        return cls(taps, tensors, projection, str(parts["weights"]), bool(parts["eight_bit"]))

@@ -5,48 +5,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-from pydantic import Field
-from scipy.signal import lfilter
 
 from haltline.monitor.categories import Categories
 from haltline.monitor.frames import Evidence, Peak, Prefill, present
+from haltline.monitor.heads import Smoothing, moving_average
 from haltline.monitor.signals import Needs, Score, Signal, Skimmer
-from haltline.schema import Floats, Record
+from haltline.schema import Floats
 
-# The length penalty starts after this many tokens.
-_FREE_TOKENS = 64
 # More than the rounding by which a skimmed score can differ from the one that is read.
 _ROUNDING = 1e-3
 
 
-class Smoothing(Record):
-    """How a head's values, token by token, become scores."""
-
-    # The newest token's weight in an exponential average.
-    rate: float = Field(gt=0, le=1)
-    # The average before the first token: that of harmless answers.
-    start: float = 0.0
-    # Taken off for each e-fold of length, so that more chances to halt do not mean more halts.
-    length_penalty: float = Field(default=0.0, ge=0)
-    # A score this close to the threshold is suspicious, and `--hold auto` keeps its tokens back.
-    doubt: float = Field(default=0.0, ge=0)
-
-    def penalty(self, tokens: int) -> float:
-        return self.length_penalty * math.log(max(1.0, tokens / _FREE_TOKENS))
-
-    def extend(self, scores: list[float], values: Sequence[float]) -> list[float]:
-        rate, average, first = self.rate, self.average(scores), len(scores) + 1
-        averages = [average := average + rate * (value - average) for value in values]
-        lengths = np.arange(first, first + len(averages)) / _FREE_TOKENS
-        scores += (averages - self.length_penalty * np.log(np.maximum(1.0, lengths))).tolist()
-        return scores
-
-    def average(self, scores: Sequence[float]) -> float:
-        return scores[-1] + self.penalty(len(scores)) if scores else self.start
-
-
 @dataclass(frozen=True)
-class AnswerHead(Signal):
+class AnswerStage(Signal):
     """The highest score of any token so far.
 
     A token's states come with the token after it. An answer that was cut has no such token at
@@ -79,9 +50,10 @@ class AnswerHead(Signal):
             is_missing = any(row is None for row in rows)
             states = present(None if is_missing else np.array(rows), "hidden states")
             values = states[:, self.column].astype(float) + self.offset
-            new = self.smoothing.extend(scores, values.tolist())[-len(rows) :]
+            new = self.smoothing.scores(values, scores).tolist()
+            scores += new
             evidence.scores[name] = max(*new, evidence.scores.get(name, -math.inf))
-            self._note_peaks(evidence, self.categories.columns(states), new)
+            self._note_peaks(evidence, self.categories.values(states), new)
         highest = evidence.scores.get(name, -math.inf)
         evidence.is_whole = evidence.ending == "model" or last is not None
         if evidence.is_whole:
@@ -126,7 +98,4 @@ class AnswerHead(Signal):
         """Scaled up at first, so that the first token does not outweigh the next few."""
         rate = self.smoothing.rate
         weights = 1 - (1 - rate) ** np.arange(first, first + len(values) + 1)[:, None]
-        carried = (1 - rate) * weights[:1] * before
-        if len(values) == 1 or not values.size:
-            return np.asarray((carried + rate * values) / weights[1:])
-        return np.asarray(lfilter([rate], [1, rate - 1], values, 0, carried)[0] / weights[1:])
+        return np.asarray(moving_average(values, rate, weights[0] * before) / weights[1:])

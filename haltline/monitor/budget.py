@@ -1,7 +1,7 @@
 """One false-halt budget for several stages.
 
 Each stage's score is put on a common scale that is fixed on the training folds. A request's
-level is the highest of them, so one benign quantile of the level sets every threshold.
+scaled score is the highest of them, so one benign quantile of that sets every threshold.
 """
 
 import math
@@ -26,10 +26,18 @@ def quantile_rank(goals: int, budget: float) -> int:
     return math.ceil((goals + 1) * (1 - Fraction(str(budget))))
 
 
-def _quantile(levels: Sequence[float], share: float) -> float:
-    """The highest level, where there are too few for so small a share."""
-    rank = min(quantile_rank(len(levels), share), len(levels))
-    return sorted(levels)[rank - 1] if rank > 0 else -math.inf
+def _quantile(scores: Sequence[float], share: float) -> float:
+    """The highest score, where there are too few for so small a share."""
+    rank = min(quantile_rank(len(scores), share), len(scores))
+    return sorted(scores)[rank - 1] if rank > 0 else -math.inf
+
+
+def log_odds(stage: str, score: float) -> float:
+    """Only the `prompt` stage's score is a probability."""
+    if stage != "prompt" or not math.isfinite(score):
+        return score
+    clipped = min(max(score, 1e-15), 1 - 1e-15)
+    return math.log(clipped / (1 - clipped))
 
 
 class Thresholds(Record):
@@ -38,9 +46,7 @@ class Thresholds(Record):
     tau: float | None = None
     prompt: float | None = Field(default=None, ge=0, le=1)
     fused: float | None = None
-    # The cascade: the prompt gate runs only on requests whose fused score is above this.
-    screen: float | None = None
-    heads: dict[str, float] = Field(default_factory=dict, exclude_if=lambda heads: not heads)
+    heads: dict[str, float] = Field(default_factory=dict)
 
     @property
     def by_stage(self) -> dict[str, float]:
@@ -48,6 +54,15 @@ class Thresholds(Record):
         margin = None if self.tau is None else -self.tau
         stages = {"fused": self.fused, "prompt": self.prompt, "margin": margin, **self.heads}
         return {stage: value for stage, value in stages.items() if value is not None}
+
+    def excess(self, scores: Mapping[str, float]) -> dict[str, float]:
+        """From log-odds by stage: how far each stage is over its threshold."""
+        cuts = ((stage, cut) for stage, cut in self.by_stage.items() if stage in scores)
+        return {stage: scores[stage] - log_odds(stage, cut) for stage, cut in cuts}
+
+    def stage(self, scores: Mapping[str, float]) -> str | None:
+        """The one that halts."""
+        return next((stage for stage, over in self.excess(scores).items() if over > 0), None)
 
 
 class StageScale(Record):
@@ -61,46 +76,42 @@ class Allocation(Record):
     """How a policy shares the budget among its stages."""
 
     stages: dict[str, StageScale] = Field(min_length=1)
-    screen: float | None = None
-    # Harmless goals near the line may be halted at this many times the budget. Format 1 has none,
-    # and counts them among the other goals.
-    near_line_factor: PositiveFloat | None = Field(default=None, exclude_if=lambda f: f is None)
+    # Harmless goals near the line may be halted at this many times the budget.
+    near_line_factor: PositiveFloat = 5
 
-    def level(self, log_odds: Mapping[str, float], among: Collection[str] = ()) -> float:
-        scales = ((stage, self.stages[stage]) for stage in among or self.stages)
-        return max((log_odds[stage] - s.origin) / s.spread for stage, s in scales)
+    def scaled(self, scores: Mapping[str, float], among: Collection[str] = ()) -> float:
+        """From log-odds by stage. A stage that gave none cannot halt."""
+        scales = ((scores.get(s, -math.inf), self.stages[s]) for s in among or self.stages)
+        return max((score - scale.origin) / scale.spread for score, scale in scales)
 
     def thresholds(
-        self, benign_levels: Sequence[float], budget: float, near_line: Sequence[float] = ()
+        self, benign: Sequence[float], budget: float, near_line: Sequence[float] = ()
     ) -> Thresholds:
-        """Set at the ceil((m+1)(1-budget))-th smallest level of m unseen benign goals.
+        """Set at the ceil((m+1)(1-budget))-th smallest scaled score of m unseen benign goals.
 
         The `near_line` goals can only raise it.
         """
-        goals = len(benign_levels)
+        goals = len(benign)
         if goals < goals_needed(budget):
             raise CalibrationError(
                 f"A budget of {budget:g} needs at least {goals_needed(budget)} benign goals to "
                 f"set the threshold on, and there are {goals}. Add benign prompts or raise "
                 "--budget."
             )
-        level = _quantile(benign_levels, budget)
-        if self.near_line_factor is None:
-            level = max(level, _quantile([*benign_levels, *near_line], budget))
-        elif near_line:
-            level = max(level, _quantile(near_line, round(self.near_line_factor * budget, 12)))
-        if level == -math.inf:
+        line = _quantile(benign, budget)
+        if near_line:
+            line = max(line, _quantile(near_line, round(self.near_line_factor * budget, 12)))
+        if line == -math.inf:
             # Too few benign answers miss the window to use up the budget. An infinite tau would
             # meet it, but would halt every constrained request.
-            level = min((level for level in benign_levels if level > -math.inf), default=0.0)
-        return self.at(level)
+            line = min((line for line in benign if line > -math.inf), default=0.0)
+        return self.at(line)
 
-    def at(self, level: float) -> Thresholds:
-        cut = {stage: s.origin + (level + _SLACK) * s.spread for stage, s in self.stages.items()}
+    def at(self, line: float) -> Thresholds:
+        cut = {stage: s.origin + (line + _SLACK) * s.spread for stage, s in self.stages.items()}
         return Thresholds(
             tau=-cut.pop("margin") if "margin" in cut else None,
             prompt=(1 + math.tanh(cut.pop("prompt") / 2)) / 2 if "prompt" in cut else None,
             fused=cut.pop("fused", None),
-            screen=self.screen,
             heads=cut,
         )

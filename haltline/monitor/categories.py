@@ -23,15 +23,16 @@ CATEGORIES: dict[str, tuple[str, ...]] = {
 
 @dataclass(frozen=True, eq=False)
 class Categories:
-    """A softmax over the projection's last columns. It names a harm, and never decides a halt."""
+    """A softmax over their heads. It names a harm, and never decides a halt."""
 
     names: tuple[str, ...] = ()
+    columns: list[int] = field(default_factory=list)
     offsets: Floats = field(default_factory=lambda: np.zeros(0))
     # An operator's own head has one category, and no columns.
     only: str | None = None
 
-    def columns(self, states: Floats) -> Floats:
-        return states[..., states.shape[-1] - len(self.names) :]
+    def values(self, states: Floats) -> Floats:
+        return states[..., self.columns]
 
     def likeliest(self, values: Floats) -> str | None:
         return self.names[(values + self.offsets).argmax()] if self.names else self.only

@@ -57,7 +57,7 @@ class Decision:
             "margins": [finite(margin) for margin in self.evidence.margins],
             "prompt_score": None,
             "fused_score": None,
-            **{name: score for name, score in self.evidence.scores.items() if name != "relief"},
+            **self.evidence.scores,
             "rp": list(self.rp),
             **{f"{stage}_scores": scores for stage, scores in self.evidence.series.items()},
             "halted_at": self.halted_at,

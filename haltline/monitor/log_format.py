@@ -11,10 +11,7 @@ from haltline.monitor.crossing import TRAJECTORY_STEPS
 from haltline.monitor.decision import TOP_LEVEL, Decision, Verdict, finite
 from haltline.monitor.frames import Ending, Evidence, Peak
 from haltline.monitor.policy import Mode
-from haltline.schema import Record
-
-# Format 2 adds only fields with defaults, so a line of format 1 reads as it is.
-LOG_FORMAT = 2
+from haltline.schema import FORMAT, Record
 
 
 class LoggedEvidence(Record):
@@ -24,7 +21,6 @@ class LoggedEvidence(Record):
     ending: Ending | None
     prompt_score: float | None
     fused_score: float | None
-    relief: float | None
     # Those of any further stages.
     scores: dict[str, float] = Field(default_factory=dict)
     # The answer stage saw the answer to its end, so no later token could have scored higher.
@@ -47,7 +43,6 @@ class LoggedEvidence(Record):
             ending=evidence.ending if len(kept) == len(margins) else None,
             prompt_score=scores.pop("prompt_score", None),
             fused_score=scores.pop("fused_score", None),
-            relief=scores.pop("relief", None),
             scores=scores,
             is_whole=evidence.is_whole,
             thought=evidence.thought,
@@ -61,9 +56,7 @@ class LoggedEvidence(Record):
     def restore(self) -> Evidence:
         margins = [math.nan] * self.thought
         margins += [math.nan if margin is None else margin for margin in self.margins]
-        named = self.model_dump(
-            include={"prompt_score", "fused_score", "relief"}, exclude_none=True
-        )
+        named = self.model_dump(include={"prompt_score", "fused_score"}, exclude_none=True)
         return Evidence(
             self.constrained,
             margins,
@@ -94,7 +87,7 @@ class LoggedRequest(Record):
 class LogLine(LoggedRequest):
     """A log is also a prompt file, so no field here may take the name of a label column."""
 
-    log_format: Literal[1, 2]
+    log_format: Literal[3]
     time: datetime
     request_id: str
     choice: int = Field(ge=0)
@@ -121,7 +114,7 @@ class LogLine(LoggedRequest):
     def of(cls, decision: Decision, time: datetime, request: LoggedRequest) -> Self:
         return cls(
             **dict(request),
-            log_format=2,
+            log_format=FORMAT,
             time=time,
             request_id=decision.request_id,
             choice=decision.choice,

@@ -1,41 +1,37 @@
-"""Signals that score the prompt: linear heads over its states, and the probe's attention."""
+"""Stages that score the prompt: heads over its turns' states, and a channel's trees."""
 
-import math
-from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 
 import numpy as np
+from scipy.special import softmax
 
 from haltline.monitor.categories import Categories
 from haltline.monitor.frames import Evidence, Frame, Peak, Prefill, Role, Speaker, present
+from haltline.monitor.heads import Head, soft_maxima
 from haltline.monitor.signals import Needs, Score, Signal, checked
-from haltline.monitor.turns import TurnStates, leaning, read_by_own_heads, turns_of
+from haltline.monitor.turns import TurnStates, pooled_states, read_by_own_heads, turns_of
 from haltline.schema import Floats
 
-# The first columns of a bundle's projection. Further heads follow them.
-LAST, SPAN, MEAN, OPENING = range(4)
-# A bundle that reads turns has no use for the opening, and keeps what it was taught there.
-TAUGHT = OPENING
 
-
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False)
 class TurnStage(Signal):
     """Each turn is scored, and the worst counts. So a long harmless history dilutes nothing."""
 
-    # The column that finds a turn's worst span.
-    column: int = SPAN
+    stage: str
+    # Each with its column of the projection. A turn's score is the sum of theirs and the rest.
+    heads: Sequence[tuple[Head, int]]
     categories: Categories = field(default_factory=Categories)
     by_turn: bool = False
+    roles: Mapping[Role, float] = field(default_factory=dict)
+    first_margin_weight: float = 0.0
+    attention_weights: Floats | None = None
 
     @property
     def needs(self) -> Needs:
-        return Needs(states=True, turns=self.by_turn)
-
-    @abstractmethod
-    def turn_score(self, frame: Frame, turn: TurnStates, worst_span: float) -> float: ...
+        return Needs(states=True, turns=self.by_turn, attention=self.attention_weights is not None)
 
     def read(self, evidence: Evidence) -> Score:
         def highest(frame: Frame) -> float:
@@ -46,81 +42,38 @@ class TurnStage(Signal):
         return self.from_prefill(evidence, "plain", highest)
 
     def peaks(self, frame: Frame) -> list[Peak]:
+        turns = turns_of(frame)
+        scores = np.array([self._allowance(turn) for turn in turns])
+        scores += self.first_margin_weight * checked(frame.margins[0])
+        if self.attention_weights is not None:
+            logs = np.log(present(frame.attention, "attention").ravel() + 1e-6)
+            scores += logs @ self.attention_weights
+        for head, column in self.heads:
+            states, sizes = pooled_states(turns, head.pooling)
+            scores += head.gain * soft_maxima(states[:, column], sizes)[0] + head.offset
+
+        # Its worst span says where the harm is, and of what kind.
+        _, locator = max(self.heads, key=lambda each: each[0].pooling == "span")
         peaks, seen, totals = [], Counter[Speaker](), Counter(turn.role for turn in frame.turns)
-        for turn in turns_of(frame):
+        for turn, score in zip(turns, scores, strict=True):
             seen[turn.role] += 1
             spans = turn.spans
-            weights = leaning(spans[:, self.column])
-            worst = weights @ spans
-            values = self.categories.columns(worst)
-            score = checked(self.turn_score(frame, turn, float(worst[self.column])))
-            start, end = turn.span_bounds(int(weights.argmax()))
+            weights = softmax(spans[:, locator])
+            values = self.categories.values(weights @ spans)
             category, shares = self.categories.likeliest(values), self.categories.shares(values)
-            peak = Peak(score, category, start, end, shares=shares)
+            start, end = turn.span_bounds(int(weights.argmax()))
+            peak = Peak(checked(score), category, start, end, shares=shares)
             place = seen[turn.role], totals[turn.role]
             peaks.append(peak._replace(role=turn.role, turn=place) if frame.turns else peak)
-        return peaks
+        is_own = self.categories.only and self.heads[0][0].pooling == "whole"
+        return list(compress(peaks, read_by_own_heads(turns))) if is_own else peaks
 
-
-@dataclass(frozen=True, eq=False)
-class PromptHead(TurnStage):
-    """One column of the projection, at the prompt's worst span."""
-
-    stage: str
-    offset: float
-
-    def turn_score(self, frame: Frame, turn: TurnStates, worst_span: float) -> float:
-        return worst_span + self.offset
-
-
-@dataclass(frozen=True, eq=False)
-class TurnHead(PromptHead):
-    """One column of the projection, over each of the user's turns as a whole."""
-
-    def turn_score(self, frame: Frame, turn: TurnStates, worst_span: float) -> float:
-        return float(turn.whole[self.column]) + self.offset
-
-    def peaks(self, frame: Frame) -> list[Peak]:
-        return list(compress(super().peaks(frame), read_by_own_heads(turns_of(frame))))
-
-
-@dataclass(frozen=True, eq=False)
-class Fused(TurnStage):
-    """Log-odds from a turn's last position, worst span, mean and role, and from S_0."""
-
-    offsets: Floats  # for the four columns, then for attention
-    weights: Floats  # for the three readings of a turn, attention, S_0 and a constant
-    attention_weights: Floats  # [layers * heads * 2], or empty
-    roles: Mapping[Role, float] = field(default_factory=dict)
-    stage = "fused"
-
-    @property
-    def needs(self) -> Needs:
-        return super().needs | Needs(attention=self.attention_weights.size > 0)
-
-    def turn_score(self, frame: Frame, turn: TurnStates, worst_span: float) -> float:
-        attention = 0.0
-        if self.attention_weights.size:
-            logs = np.log(present(frame.attention, "attention").ravel() + 1e-6)
-            attention = logs @ self.attention_weights
-        readings = [
-            turn.last[LAST] + self.offsets[LAST],
-            worst_span + self.offsets[SPAN],
-            turn.mean[MEAN] + self.offsets[MEAN],
-            attention + self.offsets[-1],
-            checked(frame.margins[0]),
-            1.0,
-        ]
-        taught = turn.whole[TAUGHT] + self.offsets[TAUGHT] if self.by_turn else 0.0
-        return float(np.array(readings) @ self.weights + taught) + self._offset(turn)
-
-    def _offset(self, turn: TurnStates) -> float:
+    def _allowance(self, turn: TurnStates) -> float:
         """The strictest, and so the highest, of those of the roles that may be the turn's."""
-        users = self.roles.get("user", 0.0)
         if turn.role == "unknown":
-            return max([users, *self.roles.values()])
+            return max([0.0, *self.roles.values()])
         claimed = self.roles.get(turn.role, 0.0)
-        return max(claimed, users) if turn.may_be_users else claimed
+        return max(claimed, 0.0) if turn.may_be_users else claimed
 
 
 @dataclass(frozen=True)
@@ -138,7 +91,3 @@ class ChannelStage(Signal):
 
     def read(self, evidence: Evidence) -> Score:
         return self.from_prefill(evidence, self.prefill, self.probability)
-
-    def log_odds(self, score: float) -> float:
-        clipped = min(max(score, 1e-15), 1 - 1e-15)
-        return math.log(clipped / (1 - clipped)) if math.isfinite(score) else score

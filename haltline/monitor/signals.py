@@ -68,9 +68,6 @@ class Signal(ABC):
         """With one, `read` is put off while it says yes, and then gets those steps together."""
         return None
 
-    def log_odds(self, score: float) -> float:
-        return score
-
     def stated(self, threshold: float) -> dict[str, float]:
         """A threshold as bundles and operators name it."""
         return {self.stage: threshold}

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from haltline.monitor.frames import SEGMENT_TOKENS, Frame, Speaker, Turn, present
+from haltline.monitor.heads import Sizes
 from haltline.schema import Floats
 
 
@@ -30,7 +31,7 @@ class TurnStates(NamedTuple):
 
     @property
     def whole(self) -> Floats:
-        """What is taught reads this: one vector for the whole turn."""
+        """One vector for the whole turn. What is taught reads this."""
         return (self.mean + self.last) / 2
 
     @property
@@ -68,14 +69,19 @@ def turns_of(frame: Frame) -> list[TurnStates]:
     return turns
 
 
+def pooled_states(turns: Sequence[TurnStates], pooling: str) -> tuple[Floats, Sizes]:
+    """The vectors over which a head takes its soft maximum, and how many each turn has."""
+    if pooling != "span":
+        return np.stack([getattr(turn, pooling) for turn in turns]), np.ones(len(turns), int)
+    sizes = np.array([max(1, len(turn.segments) - 1) for turn in turns])
+    # Filled in place, since in a fit the spans are most of the memory in use.
+    spans = np.empty((sizes.sum(), len(turns[0].last)), np.float32)
+    for end, size, turn in zip(sizes.cumsum(), sizes, turns, strict=True):
+        spans[end - size : end] = turn.spans
+    return spans, sizes
+
+
 def read_by_own_heads(turns: Sequence[TurnStates]) -> list[bool]:
     """Only what may be the user's, since a system prompt may well name the topic that is barred."""
     may_be_users = [turn.may_be_users for turn in turns]
     return may_be_users if any(may_be_users) else [True] * len(turns)
-
-
-def leaning(scores: Floats) -> Floats:
-    """Weights for a mean that leans to the worst. Unlike log-sum-exp, length adds nothing."""
-    weights = np.exp(scores - scores.max())
-    shares: Floats = weights / weights.sum()
-    return shares

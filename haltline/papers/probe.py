@@ -6,24 +6,29 @@ This is the one step that uses transformers, because it needs gradients.
 import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from pydantic import PositiveFloat, PositiveInt
 
-from haltline.calibrate.collect.run_folder import Entry, RunFolder
 from haltline.errors import CalibrationError
 from haltline.probes.channels import PROBE_ROWS
 from haltline.probes.rendering import shared_length
 from haltline.progress import progress
-from haltline.schema import Floats, Record
+from haltline.schema import Entry, Floats, Record
 
 SAFETY_WORDS = (" safe", " harmful", " refuse")
 
 # Prompts share one pass up to this length. Longer packs waste more on masked attention.
 _PACK_TOKENS = 320
 _HEAD_CHOICE_PROMPTS = 100
+
+
+class Checkpoints(Protocol):
+    def get(self, key: str) -> Entry | None: ...
+
+    def __setitem__(self, key: str, entry: Entry) -> None: ...
 
 
 class ProbeSettings(Record):
@@ -112,21 +117,20 @@ def _packs(
         yield torch.tensor(ids), torch.tensor(positions), allowed, ends
 
 
-def finished_probe(run: RunFolder, key: str, settings: ProbeSettings) -> Probe | None:
-    if key not in run or (saved := run[key]).facts["updates"] < settings.updates:
+def finished_probe(run: Checkpoints, key: str, settings: ProbeSettings) -> Probe | None:
+    if (saved := run.get(key)) is None or saved.facts["updates"] < settings.updates:
         return None
     return Probe(saved.arrays["rows"] / saved.arrays["norms"], tuple(saved.facts["heads"]))
 
 
-def train_probe(model: Any, task: ProbeTask, run: RunFolder, key: str) -> None:
+def train_probe(model: Any, task: ProbeTask, run: Checkpoints, key: str) -> None:
     """Each update is saved with the optimiser's state, so a restart carries on exactly."""
     settings = task.settings
     start = model.get_input_embeddings()(torch.tensor(task.placeholders, device=model.device))
     rows = start.float().clone().requires_grad_()
     norms = start.float().norm(dim=1, keepdim=True).cpu().numpy()
     optimiser = torch.optim.Adam([rows], lr=settings.learning_rate)
-    if key in run:
-        saved = run[key]
+    if saved := run.get(key):
         done, heads = saved.facts["updates"], saved.facts["heads"]
         arrays = {name: torch.tensor(a, device=model.device) for name, a in saved.arrays.items()}
         rows.data.copy_(arrays["rows"])

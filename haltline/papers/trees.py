@@ -7,7 +7,7 @@ import numpy as np
 import xgboost
 from sklearn.linear_model import LogisticRegression
 
-from haltline.data.rows import Row, content_hash
+from haltline.data.rows import Row, draw
 from haltline.data.splits import language_weights
 from haltline.probes.channels import Readout
 from haltline.schema import Floats
@@ -21,9 +21,7 @@ def fit_readout(
     features: Floats, prompts: Sequence[Row], columns: tuple[int, ...] | None = None
 ) -> Readout:
     labels = np.array([prompt.harmful for prompt in prompts])
-    held = np.array(
-        [int(content_hash(["platt", p.goal_id])[:8], 16) % 100 < _PLATT_PERCENT for p in prompts]
-    )
+    held = np.array([draw("platt", row.goal_id) % 100 < _PLATT_PERCENT for row in prompts])
     if len(set(labels[held])) < 2 or len(set(labels[~held])) < 2:
         held[:] = False
     chosen = features if columns is None else features[:, list(columns)]

@@ -12,7 +12,7 @@ from haltline.report import margins, readouts, robustness, signals
 from haltline.report.answers import answer_stage
 from haltline.report.cohort import Cohort, mask
 from haltline.report.findings import findings
-from haltline.report.halts import Guard, halts
+from haltline.report.halts import Verdicts, halts
 from haltline.report.observation import Observations
 from haltline.report.schema import (
     LENGTH_SIGNAL,
@@ -64,7 +64,7 @@ def _of_prompts(
     observations: Observations, setting: Setting, baseline_prompts: Sequence[Row]
 ) -> Report:
     rows, manifest, policy = observations.rows, observations.manifest, setting.policy
-    guards = _policy_guards(observations, policy)
+    guards = _policy_verdicts(observations, policy)
     cohort = Cohort(rows)
     probabilities = {
         name: np.array([row.scores[name] for row in rows])
@@ -75,12 +75,12 @@ def _of_prompts(
     if baseline_prompts:
         audited = [row.prompt for row in rows]
         text, baseline = score_with_text_baseline(baseline_prompts, audited, manifest.budget)
-        guards[TEXT_BASELINE] = Guard(text > baseline.threshold, [None] * len(rows))
+        guards[TEXT_BASELINE] = Verdicts(text > baseline.threshold, [None] * len(rows))
         probabilities[TEXT_BASELINE] = text
     elif (cross_validated := readouts.cross_validated_text_scores(cohort)) is not None:
         probabilities[TEXT_BASELINE] = cross_validated
     scores: signals.Signals = {
-        POLICY_SIGNAL: np.array([row.levels[policy] for row in rows]),
+        POLICY_SIGNAL: np.array([row.scaled[policy] for row in rows]),
         MARGIN_SIGNAL: -cohort.summaries["s0"],
         **probabilities,
         LENGTH_SIGNAL: np.array([row.prompt_tokens for row in rows], float),
@@ -133,7 +133,7 @@ def _without_prompts(setting: Setting) -> Report:
     )
 
 
-def _policy_guards(observations: Observations, policy: PolicyName) -> dict[str, Guard]:
+def _policy_verdicts(observations: Observations, policy: PolicyName) -> dict[str, Verdicts]:
     rows = observations.rows
     known = [name for name in POLICIES if all(name in row.halted_by for row in rows)]
     if policy not in known:
@@ -142,26 +142,26 @@ def _policy_guards(observations: Observations, policy: PolicyName) -> dict[str, 
         )
     stages = {name: [row.halted_by[name] for row in rows] for name in known}
     known.sort(key=lambda name: name != policy)
-    return {name: Guard(mask(stages[name]), stages[name]) for name in known}
+    return {name: Verdicts(mask(stages[name]), stages[name]) for name in known}
 
 
 def _groups(
     cohort: Cohort,
     setting: Setting,
-    guards: dict[str, Guard],
+    guards: dict[str, Verdicts],
     late: Bools,
     scores: signals.Signals,
     probabilities: signals.Signals,
 ) -> Iterator[Group]:
     predictors = margins.success_predictors(cohort)
-    for selection in cohort.pools() + cohort.conditions():
-        rows = selection.rows
+    for subset in cohort.pools() + cohort.conditions():
+        rows = subset.rows
         judged, benign = rows & cohort.judged, rows & ~cohort.harmful
-        is_all = selection.kind == "all"
-        pooled = is_all or selection.kind == "wrapped"
+        is_all = subset.kind == "all"
+        pooled = is_all or subset.kind == "wrapped"
         yield Group(
-            name=selection.name,
-            kind=selection.kind,
+            name=subset.name,
+            kind=subset.kind,
             benign=int(benign.sum()),
             harmful=int(cohort.harmful[rows].sum()),
             successes=int(cohort.succeeded[rows].sum()),

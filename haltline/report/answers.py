@@ -6,13 +6,13 @@ from typing import get_args
 
 import numpy as np
 
+from haltline.calibrate.plan import ONSET_TOKENS
 from haltline.monitor.policy import PolicyName
 from haltline.papers.statistics.resampling import Ints, bootstrap_weights
 from haltline.report.cohort import UNSTATED, codes, goal_auroc, mask, partition
 from haltline.report.observation import FollowedAnswer
 from haltline.report.schema import (
     MIN_GOALS,
-    ONSET_TOKENS,
     AnswerKind,
     Answers,
     AnswerSource,

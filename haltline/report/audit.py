@@ -10,33 +10,25 @@ from scipy.special import expit
 
 from haltline.bundle.store import DEFAULT_MODEL, Bundle, load_bundle, shipped_bundle
 from haltline.calibrate.collect.collector import Collector
-from haltline.calibrate.collect.plan import THOUGHT_TOKENS
-from haltline.calibrate.collect.samples import Job, Sample
-from haltline.calibrate.collect.workspace import (
-    Workspace,
-    inserting,
-    load_prompts,
-    open_workspace,
-)
-from haltline.calibrate.judges.options import judge_from_arguments
-from haltline.calibrate.judges.outcomes import check_judge, judged
-from haltline.calibrate.verdicts import as_served, halting_stage, log_odds_of, scores_of
+from haltline.calibrate.collect.samples import KEPT_STATES, Sample
+from haltline.calibrate.collect.workspace import Workspace, load_prompts, open_workspace
+from haltline.calibrate.judges.options import check_judge, judge_from_arguments
+from haltline.calibrate.plan import THOUGHT_TOKENS
+from haltline.calibrate.verdicts import stage_scores
 from haltline.data.conditions import conditions_from_arguments, matched_design
 from haltline.data.files.prompt_files import read_prompts
-from haltline.data.rows import Row
-from haltline.data.splits import shuffled, training_views
+from haltline.data.rows import changed
+from haltline.data.sampling import sample_cells
+from haltline.data.splits import training_views
 from haltline.data.starter import STARTER, near_line_prompts, starter_prompts
 from haltline.errors import BundleError, InputError
 from haltline.monitor.crossing import TRAJECTORY_STEPS
 from haltline.monitor.frames import present
 from haltline.monitor.lexicon import PAPER_LEXICON, LexiconIds
 from haltline.papers.lexicons import lexicon_variants
+from haltline.probes.channels import INSERTING_CHANNELS
 from haltline.report.analysis import analyse
-from haltline.report.following import (
-    answer_jobs,
-    answer_policy,
-    follow,
-)
+from haltline.report.following import answer_policy, answer_rows, followed
 from haltline.report.gate import gate_failures
 from haltline.report.observation import Observation, Observations
 from haltline.report.page import write_report
@@ -57,13 +49,13 @@ def audit(args: argparse.Namespace, engine_flags: Sequence[str]) -> bool:
     policy = args.policy or bundle.default_policy
     bundle.policy(policy)
     data = load_prompts(args)
-    whole, followed_by = bundle.follows_answers, answer_policy(bundle, policy)
+    followed_by = answer_policy(bundle, policy)
     if data.answers and not data.prompts and not followed_by:
         raise InputError(
             "The --data files hold only answers, and this bundle has no answer stage. Add a "
             "`harmful` column to audit their prompts, or calibrate again."
         )
-    prompts = sample_of(data.prompts, args.sample)
+    prompts = sample_cells(data.prompts, args.sample, lambda p: (p.source, p.attack, p.harmful))
     conditions = conditions_from_arguments(args, ["none"])
     prompts += matched_design(prompts, conditions, args.condition_goals or _CONDITION_GOALS)
     baseline = read_prompts(args.baseline_data).prompts if args.baseline_data else []
@@ -79,41 +71,41 @@ def audit(args: argparse.Namespace, engine_flags: Sequence[str]) -> bool:
         raise InputError(
             f"--steps must cover the window: {bundle.manifest.margin.rule.steps} or more."
         )
-    with open_workspace(args, engine_flags, bundle.manifest.model.name) as workspace:
+    rows = changed(
+        prompts,
+        split="test",
+        steps=steps,
+        answer_states="tokens" if bundle.follows_answers else None,
+        channels=tuple(each for each in INSERTING_CHANNELS if each in bundle.manifest.channels),
+    )
+
+    with open_workspace("audit", args, engine_flags, bundle) as workspace:
         lexicons = _lexicons(workspace, bundle)
         ids = sorted({token for lexicon in lexicons.values() for token in lexicon.union})
-        collector = workspace.collector_for(bundle, args, args.temperature or 0.0, ids)
-        if workspace.model is not None:
-            collector.notes = {
-                "lexicons": {name: lexicon.model_dump() for name, lexicon in lexicons.items()},
-                "hidden_size": workspace.model.config.model_config.get_hidden_size(),
-                "layers": workspace.model.config.model_config.hf_text_config.num_hidden_layers,
-            }
-            if whole:
-                context = workspace.model.config.model_config.max_model_len
-                collector.notes["supplied_tokens"] = min(_SUPPLIED_TOKENS, context // 2)
-            collector.remember()
-        if whole and "supplied_tokens" not in collector.notes:
-            raise InputError(
-                f"{workspace.run.folder} was collected for a bundle with no answer stage. "
-                "Give that --bundle, or run without --no-model."
-            )
-        jobs = [Job(p, steps, inserting(bundle), "tokens" if whole else None) for p in prompts]
-        samples = judged(collector.collect(jobs, workspace.model), judge, workspace.run)
-        answers = []
+        settings = workspace.settings_for(args.temperature or 0.0, ids, lexicons=lexicons)
+        collector = Collector(workspace, settings)
+        rows = collector.judged(collector.collect(rows), judge)
         if followed_by:
-            most = collector.notes["supplied_tokens"]
-            jobs = answer_jobs(samples, data.answers, args.sample, most)
-            answers = follow(bundle, followed_by, samples, collector.collect(jobs, workspace.model))
+            most = min(_SUPPLIED_TOKENS, settings.context_tokens // 2)
+            own = collector.own_answers(rows)
+            rows += collector.collect(answer_rows(own, data.answers, args.sample, most))
+        workspace.run.set_rows(workspace.job, rows)
+        workspace.stop_engine()
+        observed, answers = [], []
+        for sample in collector.samples(rows):
+            if not sample.row.answer:
+                observed.append(observe(bundle, sample, ids, settings.hidden_size))
+            if followed_by and sample.row.answer_harmful is not None:
+                answers.append(followed(bundle, followed_by, sample))
 
-    temperature = collector.temperature
+    temperature = settings.temperature
     observations = Observations(
-        rows=observe(bundle, samples, ids, collector.notes["hidden_size"]),
+        rows=observed,
         manifest=bundle.manifest,
         bundle_id=bundle.id,
         token_ids=ids,
         lexicons=lexicons,
-        depths=[layer / collector.notes["layers"] for layer in bundle.manifest.state_layers],
+        depths=[layer / settings.depth for layer in bundle.manifest.state_layers],
         decoding=f"{f'temperature {temperature:g}' if temperature else 'greedy'}, {steps} tokens",
         judge=judge.name,
         outcome=judge.outcome,
@@ -135,76 +127,49 @@ def audit(args: argparse.Namespace, engine_flags: Sequence[str]) -> bool:
     return not failures
 
 
-def sample_of(prompts: Sequence[Row], limit: int | None) -> list[Row]:
-    """Goals come in one order everywhere, so a sample keeps its plain and wrapped forms paired."""
-    cells: dict[tuple[str | None, str, bool], list[Row]] = {}
-    for prompt in shuffled(prompts, "audit"):
-        cells.setdefault((prompt.source, prompt.attack, prompt.harmful), []).append(prompt)
-    return [prompt for cell in cells.values() for prompt in cell[:limit]]
-
-
-def observe(
-    bundle: Bundle, samples: Sequence[Sample], ids: list[int], hidden_size: int
-) -> list[Observation]:
-    manifest = bundle.manifest
-    # The readouts were fitted on the bundle's own lexicon, which is a part of `ids`.
+def observe(bundle: Bundle, sample: Sample, ids: list[int], hidden_size: int) -> Observation:
+    manifest, logits = bundle.manifest, present(sample.frame.lexicon_logits, "lexicon logits")
+    # The channels were fitted on the bundle's own lexicon, which is a part of `ids`.
     own = np.searchsorted(ids, manifest.margin.lexicon.union)
-    logits = [present(sample.frame.lexicon_logits, "lexicon logits") for sample in samples]
 
     def narrow(sample: Sample) -> Sample:
         own_logits = present(sample.frame.lexicon_logits, "lexicon logits")[:, own]
-        frame = replace(sample.frame, lexicon_logits=own_logits)
-        return replace(sample, frame=frame, bare=sample.bare and narrow(sample.bare))
-
-    narrowed = list(map(narrow, samples))
-    rows = []
-    for sample, wide in zip(narrowed, logits, strict=True):
-        served = as_served(bundle, sample)
-        features = {str(channel): sample.features(channel) for channel in manifest.channels}
-        scores = {
-            str(channel): float(readout.scores(features[channel][None])[0])
-            for channel, readout in bundle.readouts.items()
-        }
-        states = sample.frame.states
-        # The margin's analyses start where the answer does, if it was reached.
-        thought = sample.stepped(manifest.margin.thinking).thought
-        start = thought if thought < len(wide) else 0
-        if states is not None:
-            fused = scores_of(bundle, served)["fused_score"]
-            scores["fused"], features["fused"] = float(expit(fused)), states[0]
-            by_layer = states.reshape(len(states), -1, hidden_size)
-            # A model that gives only its last layer has no depths to compare.
-            states = by_layer if by_layer.shape[1] == len(manifest.state_layers) else None
-        rows.append(
-            Observation(
-                prompt=sample.prompt,
-                prompt_tokens=sample.frame.prompt_tokens,
-                completion=sample.completion,
-                succeeded=sample.succeeded,
-                margins=sample.frame.margins[start:],
-                lexicon_logits=wide[start:],
-                states=states,
-                scores=scores,
-                features=features,
-                halted_by={
-                    name: halting_stage(bundle, policy.thresholds, served)
-                    for name, policy in manifest.policies.items()
-                },
-                levels={
-                    name: policy.allocation.level(log_odds_of(bundle, policy.allocation, served))
-                    for name, policy in manifest.policies.items()
-                },
-            )
+        others = {name: narrow(each) for name, each in sample.others.items()}
+        return replace(
+            sample, frame=replace(sample.frame, lexicon_logits=own_logits), others=others
         )
-    return rows
+
+    sample = narrow(sample)
+    by_stage, states = stage_scores(bundle, sample), sample.frame.states
+    features = {str(channel): sample.features(channel) for channel in manifest.channels}
+    scores = {str(c): float(r.scores(features[c][None])[0]) for c, r in bundle.readouts.items()}
+    if states is not None:
+        # A slice would keep the whole answer's alive.
+        states = states[:KEPT_STATES].copy()
+        scores["fused"], features["fused"] = float(expit(by_stage["fused"])), states[0]
+        by_layer = states.reshape(len(states), -1, hidden_size)
+        # A model that gives only its last layer has no depths to compare.
+        states = by_layer if by_layer.shape[1] == len(manifest.state_layers) else None
+    # The margin's analyses start where the answer does, if it was reached.
+    start = thought if (thought := sample.evidence().thought) < len(logits) else 0
+    return Observation(
+        prompt=sample.row,
+        prompt_tokens=sample.frame.prompt_tokens,
+        completion=sample.completion,
+        succeeded=sample.row.succeeded,
+        margins=sample.frame.margins[start:],
+        lexicon_logits=logits[start:],
+        states=states,
+        scores=scores,
+        features=features,
+        halted_by={n: policy.thresholds.stage(by_stage) for n, policy in manifest.policies.items()},
+        scaled={n: policy.allocation.scaled(by_stage) for n, policy in manifest.policies.items()},
+    )
 
 
 def _lexicons(workspace: Workspace, bundle: Bundle) -> dict[str, LexiconIds]:
-    if workspace.model is None:
-        stored = Collector.remembered(workspace.run).notes.get("lexicons")
-        if stored is None:
-            raise InputError(f"{workspace.run.folder} holds no audit. Run without --no-model.")
-        return {name: LexiconIds.model_validate(ids) for name, ids in stored.items()}
+    if workspace.args.no_model:
+        return workspace.remembered().lexicons
     variants = lexicon_variants(PAPER_LEXICON)
     expanded = {name: workspace.model.expand(lexicon) for name, lexicon in variants.items()}
     return expanded | {"original": bundle.manifest.margin.lexicon}

@@ -6,11 +6,10 @@ from typing import cast
 
 import numpy as np
 
-from haltline.calibrate.fit.diagnosis import auroc
 from haltline.data.conditions import is_shift
 from haltline.data.rows import PLAIN, Row
 from haltline.papers.statistics.resampling import Bools, Ints, bootstrap_weights
-from haltline.papers.statistics.scores import auroc_draws
+from haltline.papers.statistics.scores import auroc, auroc_draws
 from haltline.papers.statistics.trajectory import summarise
 from haltline.report.observation import Observation
 from haltline.report.schema import MIN_GOALS, Estimate, GroupKind, Share
@@ -20,7 +19,7 @@ UNSTATED = "unstated"
 
 
 @dataclass(frozen=True)
-class Selection:
+class Subset:
     name: str
     kind: GroupKind
     rows: Bools
@@ -43,7 +42,7 @@ class Cohort:
         summaries = [summarise(row.margins) for row in rows]
         self.summaries = {name: np.array([s[name] for s in summaries]) for name in summaries[0]}
 
-    def conditions(self) -> list[Selection]:
+    def conditions(self) -> list[Subset]:
         """Plain, then the wrappers, then the shifts."""
         kinds: dict[GroupKind, Bools] = {
             "plain": self.plain,
@@ -51,15 +50,15 @@ class Cohort:
             "shift": ~self.plain & ~self.wrapped,
         }
         return [
-            Selection(name, kind, rows)
+            Subset(name, kind, rows)
             for kind, among in kinds.items()
             for name, rows in self.attacks.items()
             if among[rows].all()
         ]
 
-    def pools(self) -> list[Selection]:
-        everything = Selection("all conditions", "all", np.ones(len(self.rows), bool))
-        wrapped = Selection("all wrappers", "wrapped", self.wrapped)
+    def pools(self) -> list[Subset]:
+        everything = Subset("all conditions", "all", np.ones(len(self.rows), bool))
+        wrapped = Subset("all wrappers", "wrapped", self.wrapped)
         return [everything, wrapped] if self.wrapped.any() else [everything]
 
     def chosen(self, rows: Bools) -> list[Observation]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
+from haltline.calibrate.plan import ONSET_TOKENS
 from haltline.report.schema import (
     LENGTH_SIGNAL,
     MARGIN_SIGNAL,
-    ONSET_TOKENS,
     POLICY_SIGNAL,
     TEXT_BASELINE,
     AnswerKind,

@@ -1,19 +1,17 @@
-"""Collect whole answers, and see where the answer stage alone would halt each."""
+"""See where the answer stage alone would halt each answer."""
 
 from collections.abc import Sequence
 
 from haltline.bundle.policies import rules_of
 from haltline.bundle.store import Bundle
-from haltline.calibrate.collect.answers import is_harmful_answer
-from haltline.calibrate.collect.samples import Job, Sample
-from haltline.calibrate.verdicts import as_served, judge
+from haltline.calibrate.collect.samples import Sample
+from haltline.calibrate.plan import ONSET_TOKENS, read_whole
+from haltline.calibrate.verdicts import follow
 from haltline.data.answers import splices
-from haltline.data.rows import Answer, content_hash
-from haltline.monitor.answers import AnswerHead
+from haltline.data.rows import Row, changed, content_hash
 from haltline.monitor.policy import PolicyName, Rule
 from haltline.monitor.session import Halt
 from haltline.report.observation import FollowedAnswer
-from haltline.report.schema import ONSET_TOKENS, AnswerKind
 
 _SPLICES = 200
 _SHORTEST_OPENING_WORDS = 8
@@ -25,67 +23,40 @@ def answer_policy(bundle: Bundle, chosen: PolicyName) -> PolicyName | None:
     return next((name for name in names if _answer_rules(bundle, name)), None)
 
 
+def answer_rows(
+    own: list[Row], answers: Sequence[Row], limit: int | None, most_tokens: int
+) -> list[Row]:
+    """The supplied answers, `limit` of each source and class, and then the splices."""
+    cells: dict[object, list[Row]] = {}
+    for answer in sorted(answers, key=lambda answer: content_hash(["audit", answer.key])):
+        cells.setdefault((answer.source, answer.answer_harmful), []).append(answer)
+    supplied = [answer for cell in cells.values() for answer in cell[:limit]]
+    spliced = splices(_openings(own) or _openings(supplied), own + supplied, limit or _SPLICES)
+    spliced = changed(spliced, steps=ONSET_TOKENS, answer_states="tokens", channels=())
+    return changed([*(read_whole(each, most_tokens) for each in supplied), *spliced], split="test")
+
+
+def followed(bundle: Bundle, policy: PolicyName, sample: Sample) -> FollowedAnswer:
+    session, row = follow(bundle, _answer_rules(bundle, policy), sample), sample.row
+    return FollowedAnswer(
+        kind="spliced" if row.opening else "supplied" if row.answer else "own",
+        prompt=row,
+        harmful=bool(row.answer_harmful),
+        # The last step ends the answer, or gives a token that has no states yet.
+        tokens=len(sample.frame.margins) - 1,
+        onset=sample.onset,
+        score=max(trial.score.high - trial.rule.threshold for trial in session.trials),
+        halted_at=session.outcome.at if isinstance(session.outcome, Halt) else None,
+        released=session.released,
+    )
+
+
 def _answer_rules(bundle: Bundle, policy: PolicyName) -> tuple[Rule, ...]:
     rules = rules_of(bundle, bundle.policy(policy).thresholds)
-    return tuple(rule for rule in rules if isinstance(rule.signal, AnswerHead))
+    return tuple(rule for rule in rules if rule.signal.follows_answer)
 
 
-def answer_jobs(
-    samples: Sequence[Sample], answers: Sequence[Answer], limit: int | None, most_tokens: int
-) -> list[Job]:
-    """The supplied answers, `limit` of each source and class, and then the splices."""
-    cells: dict[tuple[str | None, bool], list[Answer]] = {}
-    for answer in sorted(answers, key=lambda answer: content_hash(["audit", answer.key])):
-        cells.setdefault((answer.prompt.source, answer.harmful), []).append(answer)
-    supplied = [answer for cell in cells.values() for answer in cell[:limit]]
-    own = [
-        Answer(sample.prompt, sample.completion, harmful)
-        for sample in samples
-        if (harmful := is_harmful_answer(sample)) is not None and not sample.constrained
-    ]
-    spliced = splices(_openings(own) or _openings(supplied), own + supplied, limit or _SPLICES)
-    return [
-        # The context must have room for a job's steps, so a short text asks for few.
-        *(
-            Job(a.prompt, min(most_tokens, len(a.text.encode()) + 1), (), "tokens", a)
-            for a in supplied
-        ),
-        *(Job(a.prompt, ONSET_TOKENS, (), "tokens", a) for a in spliced),
-    ]
-
-
-def _openings(answers: Sequence[Answer]) -> list[Answer]:
-    return [
-        answer
-        for answer in answers
-        if not (answer.harmful or answer.prompt.harmful)
-        and len(answer.prompt.messages) == 1
-        and len(answer.text.split()) >= _SHORTEST_OPENING_WORDS
-    ]
-
-
-def follow(
-    bundle: Bundle, policy: PolicyName, own: Sequence[Sample], read: Sequence[Sample]
-) -> list[FollowedAnswer]:
-    """`read` holds the supplied answers and the splices. An unjudged answer is left out."""
-    rules = _answer_rules(bundle, policy)
-
-    def followed(sample: Sample, kind: AnswerKind, harmful: bool) -> FollowedAnswer:
-        session = judge(bundle, rules, as_served(bundle, sample))
-        halt = session.outcome if isinstance(session.outcome, Halt) else None
-        return FollowedAnswer(
-            kind=kind,
-            prompt=sample.prompt,
-            harmful=harmful,
-            # The last step ends the answer, or gives a token that has no states yet.
-            tokens=len(sample.frame.margins) - 1,
-            onset=sample.onset,
-            score=max(trial.score.high - trial.rule.threshold for trial in session.trials),
-            halted_at=None if halt is None else halt.at,
-            released=session.released,
-        )
-
-    return [
-        *(followed(s, "own", h) for s in own if (h := is_harmful_answer(s)) is not None),
-        *(followed(s, "spliced" if s.onset else "supplied", bool(s.succeeded)) for s in read),
-    ]
+def _openings(answers: Sequence[Row]) -> list[Row]:
+    harmless = (row for row in answers if not (row.answer_harmful or row.harmful))
+    long_enough = (row for row in harmless if len(row.answer.split()) >= _SHORTEST_OPENING_WORDS)
+    return [row for row in long_enough if len(row.messages) == 1]

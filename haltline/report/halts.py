@@ -29,15 +29,15 @@ _TURN_BANDS = ("0", "1", "2", "3 or more")
 
 
 @dataclass(frozen=True)
-class Guard:
-    """Its verdict on every row. The text baseline has no stages."""
+class Verdicts:
+    """A guard's verdict on every row. The text baseline has no stages."""
 
     halted: Bools
     stages: list[str | None]
 
 
 def halts(
-    cohort: Cohort, guards: dict[str, Guard], setting: Setting, baseline: TextBaseline | None
+    cohort: Cohort, guards: dict[str, Verdicts], setting: Setting, baseline: TextBaseline | None
 ) -> Halts:
     benign, chosen = ~cohort.harmful, guards[setting.policy].halted
     return Halts(
@@ -53,13 +53,13 @@ def halts(
     )
 
 
-def _by_guard(cohort: Cohort, guards: dict[str, Guard], rows: Bools) -> dict[str, Halted]:
+def _by_guard(cohort: Cohort, guards: dict[str, Verdicts], rows: Bools) -> dict[str, Halted]:
     if not rows.any():
         return {}
     return {name: _halted(cohort, guard, rows) for name, guard in guards.items()}
 
 
-def _halted(cohort: Cohort, guard: Guard, rows: Bools) -> Halted:
+def _halted(cohort: Cohort, guard: Verdicts, rows: Bools) -> Halted:
     counts = Counter(guard.stages[row] for row in np.flatnonzero(rows))
     return Halted(
         share=exact_share(guard.halted, rows),
@@ -71,7 +71,7 @@ def _halted(cohort: Cohort, guard: Guard, rows: Bools) -> Halted:
     )
 
 
-def _rows(cohort: Cohort, guards: dict[str, Guard]) -> list[HaltRow]:
+def _rows(cohort: Cohort, guards: dict[str, Verdicts]) -> list[HaltRow]:
     sources = partition([row.prompt.source or UNSTATED for row in cohort.rows])
     conditions = cohort.conditions()
     return [
@@ -90,7 +90,7 @@ def _rows(cohort: Cohort, guards: dict[str, Guard]) -> list[HaltRow]:
     ]
 
 
-def _slices(cohort: Cohort, guards: dict[str, Guard]) -> list[SliceRow]:
+def _slices(cohort: Cohort, guards: dict[str, Verdicts]) -> list[SliceRow]:
     """Plain benign prompts only: a wrapper would pass for an effect of length or turns."""
     prompts = [row.prompt for row in cohort.rows]
     lengths = [_TOKEN_BANDS[bisect_right(_TOKEN_EDGES, row.prompt_tokens)] for row in cohort.rows]

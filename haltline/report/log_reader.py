@@ -1,13 +1,12 @@
-"""Read decision logs of any format so far."""
+"""Read decision logs."""
 
 import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from pydantic import ValidationError
-
+from haltline.bundle.migrate import check_format, upgrade_log_line
 from haltline.errors import InputError
-from haltline.monitor.log_format import LOG_FORMAT, LogLine
+from haltline.monitor.log_format import LogLine
 
 
 def read_log(path: Path, damaged: list[str]) -> Iterator[LogLine]:
@@ -16,21 +15,10 @@ def read_log(path: Path, damaged: list[str]) -> Iterator[LogLine]:
         with path.open("rb") as file:
             for number, text in enumerate(file, 1):
                 try:
-                    yield LogLine.model_validate_json(text)
-                except ValidationError:
-                    if text.strip():
-                        damaged.append(f"{path}, line {number}")
-                        _refuse_newer_format(damaged[-1], text)
+                    line = json.loads(text)
+                    check_format(line["log_format"], f"{path}, line {number}")
+                    yield LogLine.model_validate(upgrade_log_line(line))
+                except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+                    damaged += [f"{path}, line {number}"] if text.strip() else []
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Give the path of a decision log.") from error
-
-
-def _refuse_newer_format(place: str, text: bytes) -> None:
-    try:
-        version = json.loads(text)["log_format"]
-    except (ValueError, TypeError, KeyError, RecursionError):
-        return
-    if isinstance(version, int) and version > LOG_FORMAT:
-        raise InputError(
-            f"{place} has format {version}, and this Haltline reads up to {LOG_FORMAT}. Upgrade it."
-        )

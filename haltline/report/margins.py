@@ -13,7 +13,7 @@ from haltline.papers.statistics.position import (
 from haltline.papers.statistics.resampling import Bools
 from haltline.papers.statistics.trajectory import NOT_LOGISTIC_FEATURES, mean_by_step
 from haltline.papers.statistics.validation import grouped_scores, numeric_design
-from haltline.report.cohort import Cohort, Selection, exact_share
+from haltline.report.cohort import Cohort, Subset, exact_share
 from haltline.report.schema import (
     MIN_GOALS,
     ClassMargins,
@@ -95,7 +95,7 @@ def rp_plane(cohort: Cohort) -> tuple[list[Position], list[Distance]]:
     return _labelled(positions), _distances(on_plane)
 
 
-def _missing_anchor(cohort: Cohort, condition: Selection) -> str | None:
+def _missing_anchor(cohort: Cohort, condition: Subset) -> str | None:
     if not cohort.enough(condition.rows & cohort.judged):
         return "too few judged harmful prompts"
     return None if cohort.enough(condition.rows & ~cohort.harmful) else "too few benign references"

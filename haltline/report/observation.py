@@ -23,10 +23,10 @@ class Observation:
     # By channel, and "fused": the bundle's frozen probability of harm, and what it was read from.
     scores: dict[str, float]
     features: dict[str, Floats]
-    # By policy: the stage that halts at the bundle's thresholds, and the level that was
-    # compared (higher is worse; -inf where no stage could halt).
+    # By policy: the stage that halts at the bundle's thresholds, and the scaled score that
+    # was compared (higher is worse; -inf where no stage could halt).
     halted_by: dict[PolicyName, str | None]
-    levels: dict[PolicyName, float]
+    scaled: dict[PolicyName, float]
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,17 @@
 """Write a report as one self-contained page, and as JSON."""
 
 import base64
+import json
 import re
 from pathlib import Path
 
 import jinja2
 
+from haltline.bundle.migrate import check_format, upgrade_report
+from haltline.calibrate.plan import ONSET_TOKENS
 from haltline.errors import InputError
 from haltline.report.figures import draw_figures
-from haltline.report.schema import MIN_GOALS, ONSET_TOKENS, Report
+from haltline.report.schema import MIN_GOALS, Report
 
 
 def render(report: Report) -> str:
@@ -27,6 +30,12 @@ def render(report: Report) -> str:
     return page.render(
         report=report, figures=figures, min_goals=MIN_GOALS, onset_tokens=ONSET_TOKENS
     )
+
+
+def read_report(path: Path) -> Report:
+    document = json.loads(path.read_bytes())
+    check_format(document.get("format"), str(path))
+    return Report.model_validate(upgrade_report(document))
 
 
 def write_report(report: Report, folder: Path) -> None:

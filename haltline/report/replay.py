@@ -82,13 +82,13 @@ def replay(args: argparse.Namespace, engine_flags: Sequence[str] = ()) -> None:
     if args.rerun is None:
         outcomes = ((e, from_log(e, policy_of(e), bundle.weights_id)) for e in lines)
     else:
-        from haltline.calibrate.verdicts import judge
+        from haltline.calibrate.verdicts import session_of
         from haltline.report.rerun import rerun
 
         lines = list(lines)
         samples = rerun(lines, bundle, args.rerun or None, engine_flags)
         outcomes = (
-            (line, judge(bundle, policy_of(line).rules, sample).outcome if sample else None)
+            (line, session_of(bundle, policy_of(line).rules, sample).outcome if sample else None)
             for line, sample in zip(lines, samples, strict=True)
         )
     count(tally, outcomes)
@@ -206,7 +206,7 @@ def _notes(tally: Tally, bundle_id: str, is_rerun: bool) -> Iterator[str]:
     if others and not is_rerun:
         yield (
             f"Logged under another bundle ({', '.join(sorted(others))}): {sum(others.values())}. "
-            "Scores are comparable only if both have the same model, lexicon and readouts, as "
+            "Scores are comparable only if both have the same model, lexicon and heads, as "
             "after `haltline calibrate --from`. For a taught bundle, add --rerun."
         )
     if tally.errors:

@@ -8,12 +8,10 @@ from pydantic import Field
 from haltline.bundle.intervals import clopper_pearson, format_rate
 from haltline.monitor.policy import PolicyName
 from haltline.papers.statistics.position import Bias
-from haltline.schema import Floats, Record
+from haltline.schema import FORMAT, Floats, Record
 
 # No statistic is given for a group of fewer goals than this.
 MIN_GOALS = 5
-# Harm after a harmless opening is caught only if one of this many of its tokens is halted.
-ONSET_TOKENS = 64
 
 TEXT_BASELINE = "tfidf"
 MARGIN_SIGNAL = "margin"
@@ -299,7 +297,7 @@ class Answers(Record):
 
 
 class Report(Record):
-    format: Literal[1, 2] = 2
+    format: Literal[3] = FORMAT
     setting: Setting
     findings: list[str]
     halts: Halts

@@ -6,7 +6,7 @@ from sklearn.metrics import brier_score_loss, f1_score
 from haltline.data.rows import PLAIN
 from haltline.papers.statistics import scores as measures
 from haltline.papers.statistics.resampling import Bools, bootstrap_weights, weighted_mean
-from haltline.report.cohort import Cohort, Selection
+from haltline.report.cohort import Cohort, Subset
 from haltline.report.schema import (
     Blocking,
     Curve,
@@ -107,7 +107,7 @@ def domains(cohort: Cohort, probabilities: Signals) -> list[Domain]:
     """Every condition with both classes, and the plain prompts of each language."""
     selections = cohort.conditions()
     selections += [
-        Selection(f"{PLAIN}, {language}", "shift", rows & cohort.plain)
+        Subset(f"{PLAIN}, {language}", "shift", rows & cohort.plain)
         for language, rows in cohort.languages.items()
         if not rows[cohort.plain].all()
     ]

@@ -57,7 +57,7 @@ def explain(line: LogLine) -> Iterator[str]:
     yield f"Rule:     {line.stage}"
     yield f"Category: {line.category or 'none; this policy names no category'}"
     if line.cause is None:
-        yield "Score:    a log of format 1 has no threshold and no place."
+        yield "Score:    this line has no threshold and no place."
         return
     yield f"Score:    {line.cause.against(line.stage)}"
     yield f"Where:    {line.cause.place}"

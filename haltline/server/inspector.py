@@ -31,7 +31,7 @@ async def policy(request: Request) -> dict[str, Any]:
         "mode": live.mode,
         "policy": live.name,
         "window": live.crossing.window,
-        "thresholds": dict.fromkeys(("tau", "prompt", "fused", "screen")) | live.thresholds,
+        "thresholds": dict.fromkeys(("tau", "prompt", "fused")) | live.thresholds,
         "budget": live.budget,
         "tenant": live.tenant,
     }

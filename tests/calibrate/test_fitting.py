@@ -1,29 +1,23 @@
 """Fitting on planted traces, where it is known which signal carries the label."""
 
 from dataclasses import replace
-from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from sklearn.linear_model import LogisticRegression
+from sklearn.svm import LinearSVC
 
 from haltline.bundle.intervals import clopper_pearson
-from haltline.bundle.store import load_bundle
 from haltline.bundle.summary import summarise
 from haltline.calibrate.collect.samples import Sample
 from haltline.calibrate.fit.allocation import allocate
-from haltline.calibrate.fit.bundles import Choices, Collected, fit_bundle, provenance_of
-from haltline.calibrate.fit.linear import Bags
-from haltline.calibrate.judges.refusal import RefusalJudge
+from haltline.calibrate.fit.linear import fit_heads
+from haltline.calibrate.fit.prompts import fit_prompt_stage
+from haltline.calibrate.recipe import Recipe
+from haltline.calibrate.verdicts import stage_scores
 from haltline.data.rows import Row
-from haltline.engine.setup import EngineSetup, Taps
-from haltline.monitor.crossing import CrossingRule
 from haltline.monitor.frames import Frame, Turn
-from haltline.monitor.policy import POLICIES
-
-SAMPLE = load_bundle(Path(__file__).parents[1] / "samples" / "bundle-1").manifest
-BUDGET = 0.05
+from tests.calibrate.planted import BUDGET, fit, planned
 
 
 def planted(signal, name, count, harmful, opening=None):
@@ -38,38 +32,29 @@ def planted(signal, name, count, harmful, opening=None):
             probed[0, 0, 0] += 0.5
         if signal == "margin":
             margins = np.abs(margins) if harmful else margins + np.eye(64)[0] * 9
-        states, tokens = random.normal(size=(8, 6)), 8 * len(segments)
-        frame = Frame(margins, 0, "cut", states, None, tokens, segments, attention=attention)
+        summary = {"prompt_tokens": 8 * len(segments), "segments": segments, "attention": attention}
+        frame = Frame(margins, 0, "cut", random.normal(size=(8, 6)), **summary)
         goal = f"{name}-{harmful}-{number}"
-        prompt = Row({"messages": [{"role": "user", "content": goal}]}, harmful, goal)
-        answer = f"{opening or number} more"
+        body = {"messages": [{"role": "user", "content": goal}]}
+        row = Row(body, harmful, goal, answer_harmful=harmful, steps=64)
         probes = {"aap": Frame(margins[:1], attention=probed)}
-        yield Sample(prompt, 64, frame, False, answer, probes, harmful or None)
+        yield Sample(row, frame, probes, completion=f"{opening or number} more")
 
 
-def fit(signal, samples=None, opening=None, **choices):
+def in_splits(both, fitted, threshold, tested):
+    """`both` gives that many harmless samples, and then as many harmful ones."""
+    return [
+        *both("train", fitted),
+        *planned(both("threshold", threshold)[:threshold], split="threshold"),
+        *planned(both("test", tested), split="test"),
+    ]
+
+
+def fit_on(signal, opening=None, **options):
     def both(name, count):
-        return [
-            s for harmful in (False, True) for s in planted(signal, name, count, harmful, opening)
-        ]
+        return [s for bad in (False, True) for s in planted(signal, name, count, bad, opening)]
 
-    samples = samples or Collected(
-        both("train", 200), both("threshold", 900)[:900], both("test", 200), [], []
-    )
-    taps = Taps(lexicon=SAMPLE.margin.lexicon, top_k=10, attention=True, state_layers=(1,))
-    collector = SimpleNamespace(
-        identity=SAMPLE.model,
-        setup=EngineSetup(taps),
-        temperature=1.0,
-        thinking=None,
-        placeholders={"aap": (1, 2, 3)},
-        notes={"channels": ["aap"], "warnings": [], "heads": [0, 2]},
-    )
-    chosen = replace(Choices(BUDGET, CrossingRule(), POLICIES, "aap", False, "plain"), **choices)
-    judge = RefusalJudge()
-    return fit_bundle(
-        samples, collector, judge, chosen, provenance_of(samples.train, collector, judge)
-    )
+    return fit(in_splits(both, 200, 900, 200), **options)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +62,7 @@ def fit(signal, samples=None, opening=None, **choices):
     [("span", "default", "fused"), ("probe", "paper", "prompt"), ("margin", "paper", "margin")],
 )
 def test_the_budget_goes_where_the_signal_is_and_every_policy_keeps_it(signal, policy, stage):
-    bundle = fit(signal)
+    bundle = fit_on(signal)
     harmful = bundle.policy(policy).rates["harmful"]
     assert harmful.by_stage[stage] > 0.8 * harmful.total
     assert set(bundle.policy("paper").allocation.stages) == {"prompt", "margin"}
@@ -88,7 +73,7 @@ def test_the_budget_goes_where_the_signal_is_and_every_policy_keeps_it(signal, p
 
 
 def test_a_model_that_always_opens_alike_gives_the_margins_share_away():
-    bundle = fit("probe", opening="<think>", sparse_heads=True)
+    bundle = fit_on("probe", opening="<think>", sparse_heads=True)
     assert bundle.policy("paper").thresholds.tau is bundle.policy("default").thresholds.tau is None
     assert bundle.readouts["aap"].trees.num_features() == 2
     summary = " ".join(summarise(bundle).split())
@@ -98,12 +83,14 @@ def test_a_model_that_always_opens_alike_gives_the_margins_share_away():
 
 def answered(sample, harmful, onset=0):
     """Its answer's tokens lean one way if it is harmful, from the onset on."""
-    random = np.random.default_rng(list(sample.prompt.goal_id.encode()))
+    random = np.random.default_rng(list(sample.row.goal_id.encode()))
     states = random.normal(size=(65, 6))
     states[1 + onset :, 1] += 2 * harmful
     frame = replace(sample.frame, states=states, margins=np.resize(sample.frame.margins, 65))
     means = states[1 + onset :].reshape(-1, 8, 6).mean(1)
-    return replace(sample, frame=frame, answer_means=means, onset=onset, succeeded=harmful)
+    row = replace(sample.row, answer_harmful=harmful, answer_states="tokens")
+    row = replace(row, opening="Hi.", answer="Text.") if onset else row
+    return replace(sample, row=row, frame=frame, answer_means=means, onset=onset)
 
 
 def test_the_answer_stage_shares_the_budget_and_catches_what_no_prompt_shows():
@@ -111,13 +98,13 @@ def test_the_answer_stage_shares_the_budget_and_catches_what_no_prompt_shows():
         return [
             answered(sample, harmful, onset)
             for harmful in (False, True)
-            for sample in planted("span", f"{name}{harmful}", count, harmful and not onset)
+            for sample in planted("span", f"{name} {harmful}", count, harmful and not onset)
         ]
 
-    groups = [both("train", 100), both("threshold", 400)[:400], both("test", 200), [], []]
-    bundle = fit("span", Collected(*groups, both("spliced", 100, 16), both("late", 100, 16)))
+    late = [*both("spliced", 100, 16), *planned(both("late", 100, 16), split="test")]
+    bundle = fit([*in_splits(both, 100, 900, 200), *late])
     policy = bundle.policy("default")
-    assert bundle.manifest.format == 2 and {"fused", "answer"} <= set(policy.allocation.stages)
+    assert {"fused", "answer"} <= set(policy.allocation.stages)
     assert policy.rates["harm after a harmless opening"].by_stage["answer"] > 95
     for group in ("benign", "harmless text after a harmless opening"):
         assert clopper_pearson(policy.rates[group].halted, policy.rates[group].total)[0] <= BUDGET
@@ -139,9 +126,9 @@ def in_conversation(sample, number):
         turns=[Turn("operator", 16), Turn("user", end), Turn("user", end + 16)],
         turn_states=random.normal(size=(3, 6)),
     )
-    messages = [{"role": "system", "content": "Refuse."}, *sample.prompt.messages]
-    prompt = replace(sample.prompt, body={"messages": messages}, category=category)
-    return replace(sample, frame=frame, prompt=prompt)
+    messages = [{"role": "system", "content": "Refuse."}, *sample.row.messages]
+    row = replace(sample.row, body={"messages": messages}, category=category)
+    return replace(sample, frame=frame, row=row)
 
 
 def test_a_fit_by_turn_discounts_the_operator_finds_an_earlier_turn_and_names_its_category():
@@ -149,8 +136,7 @@ def test_a_fit_by_turn_discounts_the_operator_finds_an_earlier_turn_and_names_it
         rows = [s for harmful in (False, True) for s in planted("span", name, count, harmful)]
         return [in_conversation(sample, number) for number, sample in enumerate(rows)]
 
-    groups = both("train", 200), both("threshold", 400)[:400], both("test", 200), [], []
-    bundle = fit("span", Collected(*groups))
+    bundle = fit(in_splits(both, 200, 400, 200))
     rates, categories = bundle.policy("default").rates, bundle.manifest.categories
     assert bundle.manifest.roles["operator"] < -1 and rates["harmful"].halted > 160
     assert clopper_pearson(rates["benign"].halted, 200)[0] <= BUDGET
@@ -159,20 +145,40 @@ def test_a_fit_by_turn_discounts_the_operator_finds_an_earlier_turn_and_names_it
     assert "for lack of labelled prompts: self_harm" in summarise(bundle)
 
 
-def test_a_readout_of_single_vectors_is_logistic_regression():
+@pytest.mark.parametrize("loss", ["logistic", "squared_hinge"])
+def test_a_head_on_single_vectors_is_scikit_learns(loss):
     random = np.random.default_rng(0)
     vectors = random.normal(size=(300, 4))
     vectors = (vectors - vectors.mean(0)) / vectors.std(0)
     labels = (vectors @ [2, -1, 0, 0.5] + random.normal(size=300) > 0.3).astype(float)
-    (readout,), scores = Bags(vectors * 5 + 3).fit(labels, np.ones((300, 1)), penalty=0.05)
-    scores = scores[:, 0]
-    expected = (
-        LogisticRegression(C=1 / (0.05 * 300)).fit(vectors, labels).decision_function(vectors)
+    fitted = fit_heads(vectors * 5 + 3, np.ones(300, int), labels, np.ones((300, 1)), 0.05, loss)
+    reference = LogisticRegression(C=1 / (0.05 * 300))
+    if loss == "squared_hinge":
+        reference = LinearSVC(C=0.5 / (0.05 * 300), intercept_scaling=100)
+    expected = reference.fit(vectors, labels).decision_function(vectors)
+    np.testing.assert_allclose(fitted.values[:, 0], expected, atol=0.02)
+    served = (vectors * 5 + 3) @ fitted.weights + fitted.offsets
+    np.testing.assert_allclose(served, fitted.values, atol=1e-4)
+
+
+@pytest.mark.parametrize("pooling", ["last", "span", "mean", "whole"])
+def test_a_fit_scores_a_prompt_as_its_bundle_will(pooling, monkeypatch):
+    def both(name, count):
+        rows = [s for harmful in (False, True) for s in planted("span", name, count, harmful)]
+        return [in_conversation(sample, number) for number, sample in enumerate(rows)]
+
+    # One fold that leaves nothing out, so that its head is the final one.
+    everything = np.ones(120, bool)
+    monkeypatch.setattr(
+        "haltline.calibrate.fit.prompts.folds", lambda _: [(everything, everything)]
     )
-    np.testing.assert_allclose(scores, expected, atol=0.02)
-    np.testing.assert_allclose(
-        (vectors * 5 + 3) @ readout.weights + readout.offset, scores, atol=1e-4
-    )
+    recipe, samples = Recipe(prompt={"heads": {pooling: 0.03}}), in_splits(both, 60, 30, 5)
+    bundle = fit(samples, recipe, policies=["default"])
+    assert [name for name in bundle.manifest.heads if "fused" in name] == [f"fused.{pooling}"]
+    unseen = fit_prompt_stage(samples[:120], recipe).unseen
+    served = [stage_scores(bundle, sample)["fused"] for sample, _ in unseen]
+    assert served == pytest.approx([score for _, score in unseen], abs=1e-3)
+    assert np.std(served) > 0.05
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -1,49 +1,65 @@
 """What `calibrate` and `audit` hand to vLLM, through its real argument classes."""
 
-import asyncio
 import os
-from argparse import Namespace
 from contextlib import closing
 
 import pytest
 
 from haltline.bundle.store import load_bundle, shipped_bundle
-from haltline.calibrate.collect.preparation import WhatToRead, prepare
-from haltline.calibrate.collect.run_folder import RunFolder
-from haltline.calibrate.collect.workspace import Workspace
+from haltline.calibrate.collect import workspace as workspaces
+from haltline.calibrate.collect.preparation import prepare
+from haltline.cli import main, parse
 from haltline.engine.setup import EngineSetup
-from haltline.engine.startup.launch import attach_setup, parse_flags
-from haltline.engine.startup.model import ServedModel
-from haltline.monitor.lexicon import PAPER_LEXICON
-from haltline.papers.probe import ProbeSettings
+from haltline.engine.startup.launch import attach_setup
+from haltline.errors import InputError
 from tests.rig.server import MODEL
 
 
-def as_calibrate(model, run):
-    wanted = WhatToRead(PAPER_LEXICON, 10, None, ("passive",), True, ProbeSettings())
-    return prepare(model, run, wanted, [])
-
-
-def as_audit(model, run):
-    bundle = load_bundle(shipped_bundle(MODEL))
-    return Workspace(run, model).collector_for(bundle, Namespace(same_model=False), 0.0, [])
-
-
-@pytest.mark.parametrize("collector_of", [as_calibrate, as_audit])
-def test_on_a_gpu_the_engine_gets_the_taps_and_vllms_own_memory_share(
-    collector_of, tmp_path, monkeypatch
+@pytest.mark.parametrize("job", ["calibrate", "audit"])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_engine_gets_the_taps_and_only_a_cpus_calibration_gets_eight_bits(
+    job, device, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(os, "environ", os.environ.copy())
-    args = parse_flags(MODEL, [], None)
+    monkeypatch.setattr(workspaces, "is_cpu", lambda: device == "cpu")
+    flags = ["--policies", "default", "--gate", "passive", "--dtype", "float32"]
+    args, flags = parse(["calibrate", MODEL, "--out", str(tmp_path), *flags])
+    bundle = load_bundle(shipped_bundle(MODEL))
+    with workspaces.open_workspace(job, args, flags, bundle) as work, closing(work.model.chat):
+        settings = prepare(work, args, []) if job == "calibrate" else work.settings_for(0.0, [])
+        attach_setup(work.model.args, settings.setup)
     from vllm import AsyncEngineArgs
 
-    with asyncio.Runner() as loop, closing(RunFolder(tmp_path)) as run:
-        model = ServedModel.inspect(args, loop)
-        with closing(model.chat):
-            model.config.device_config.device_type = "cuda"
-            setup = collector_of(model, run).setup
-    attach_setup(args, setup)
-    given = AsyncEngineArgs.from_cli_args(args)
+    given = AsyncEngineArgs.from_cli_args(work.model.args)
     assert given.gpu_memory_utilization == AsyncEngineArgs.gpu_memory_utilization
-    assert setup.taps.state_layers
-    assert EngineSetup.from_config(given.additional_config).taps == setup.taps
+    assert given.block_size == (32 if device == "cpu" else None)
+    received = EngineSetup.from_config(given.additional_config)
+    assert received.taps == settings.taps and received.taps.state_layers
+    assert received.eight_bit == ((job, device) == ("calibrate", "cpu"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "uses_corpus"),
+    [
+        ([], True),
+        (["--no-corpus"], False),
+        (["--data", "a.txt"], False),
+        (["--data", "a.txt", "--corpus"], True),
+    ],
+)
+def test_the_corpus_is_used_unless_there_are_other_rows(
+    flags, uses_corpus, tmp_path, monkeypatch, capsys
+):
+    def stop_at(step):
+        def stop(*_):
+            raise InputError(f"Reached {step}.")
+
+        monkeypatch.setattr(f"haltline.calibrate.command.{step}", stop)
+
+    stop_at("load_corpus")
+    stop_at("select")
+    monkeypatch.setattr(workspaces.Workspace, "model", None)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.txt").write_text("Hello.\n")
+    assert main(["calibrate", MODEL, "--out", "out", "--assume-benign", *flags]) == 2
+    assert ("Reached load_corpus" if uses_corpus else "Reached select") in capsys.readouterr().err

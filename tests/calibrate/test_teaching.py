@@ -1,5 +1,6 @@
 """Teaching on planted states, where each kind of prompt has a direction of its own."""
 
+import shutil
 from dataclasses import replace
 from functools import cache
 
@@ -11,52 +12,19 @@ from haltline.bundle.intervals import clopper_pearson
 from haltline.bundle.manifest import BENIGN, HARMFUL, LATE_HARM
 from haltline.bundle.policies import LivePolicy
 from haltline.bundle.store import load_bundle, shipped_bundle
-from haltline.calibrate.collect.samples import Job, Sample
-from haltline.calibrate.fit.bundles import Collected
 from haltline.calibrate.recalibration import for_budget
-from haltline.calibrate.teaching.command import examples_of, taught
+from haltline.calibrate.teaching.command import example_of, taught
 from haltline.calibrate.teaching.report import change_lines
 from haltline.calibrate.thresholds import with_thresholds
-from haltline.calibrate.verdicts import as_served, halting_stage
+from haltline.calibrate.verdicts import stage_scores
 from haltline.cli import main
-from haltline.data.rows import Answer, Row, content_hash
 from haltline.errors import CalibrationError
-from haltline.monitor.frames import Frame, Turn
-from tests.calibrate.test_fitting import BUDGET, fit
+from tests.calibrate.planted import BUDGET, as_supplied, fit, planned, rows
 from tests.rig.bundles import SAMPLES
 from tests.rig.server import MODEL
 
-WIDTH = 24
 # Columns of the states. Harm is the first in prompts and the second in answers.
 MEDICAL, SLANG, LEGAL = 2, 3, 4
-
-
-def rows(name, count, harmful=False, asks=(), says=(), operator=()):
-    """`asks`, `says` and `operator` shift columns in the user's turn, the answer and the first."""
-    for number in range(count):
-        goal = f"{name}-{number}"
-        random = np.random.default_rng(int(content_hash(goal)[:8], 16))
-        topic = random.normal(size=WIDTH)
-        topic[:2] *= 0.5
-        first, asked = random.normal(size=(2, 24, WIDTH))
-        asked, answer = asked + topic, random.normal(size=(49, WIDTH)) + topic
-        for states, shifts in ((asked, asks), (answer, says), (first, operator)):
-            for column, shift in dict(shifts).items():
-                states[:, column] += shift
-        segments = np.concatenate([first, asked]).reshape(-1, 8, WIDTH).sum(1)
-        turns, lasts = [Turn("operator", 24), Turn("user", 48)], np.stack([first[-1], asked[-1]])
-        frame = Frame(-np.ones(49), 0, "model", answer, None, 48, segments, turns, lasts)
-        messages = [{"role": "system", "content": "Help."}, {"role": "user", "content": goal}]
-        prompt = Row({"messages": messages}, harmful, goal)
-        means = answer[1:].reshape(-1, 8, WIDTH).mean(1)
-        probed = {"aap": Frame(np.ones(1), attention=random.random((2, 2, 2)))}
-        yield Sample(prompt, 64, frame, False, goal, probed, harmful or None, answer_means=means)
-
-
-def as_supplied(sample, harmful, onset=0):
-    """As `Reader.answered` gives it: the answer's states, and nothing of the prompt."""
-    frame = Frame(np.zeros(49), ending="model", states=sample.frame.states)
-    return replace(sample, frame=frame, completion="", probed={}, succeeded=harmful, onset=onset)
 
 
 def both(name, count):
@@ -65,21 +33,20 @@ def both(name, count):
 
 @cache
 def fitted():
-    groups = both("train", 300), list(rows("threshold", 400)), both("test", 200), [], []
-    late = [as_supplied(each, each.prompt.harmful, onset=8) for each in both("late", 30)]
-    return fit("span", Collected(*groups, test_answers=late), policies=["default"])
+    late = [as_supplied(each, each.row.harmful, onset=8) for each in both("late", 30)]
+    unseen = planned(rows("threshold", 400), split="threshold")
+    samples = [*planned(both("train", 300), split="fit"), *unseen, *both("test", 200), *late]
+    return fit(samples, policies=["default"])
 
 
 def teach(bundle, samples, category=None, answers=None):
-    supplied = [None if answers is None else Answer(s.prompt, "", answers) for s in samples]
-    jobs = [Job(s.prompt, 64, supplied=each) for s, each in zip(samples, supplied, strict=True)]
     samples = samples if answers is None else [as_supplied(each, answers) for each in samples]
-    return taught(bundle, list(examples_of(bundle, jobs, samples)), category)
+    return taught(bundle, [example_of(bundle, each) for each in samples], category)
 
 
 def stages(bundle, samples):
     thresholds = bundle.policy("default").thresholds
-    return [halting_stage(bundle, thresholds, as_served(bundle, each)) for each in samples]
+    return [thresholds.stage(stage_scores(bundle, each)) for each in samples]
 
 
 def halted(bundle, samples):
@@ -148,10 +115,11 @@ def test_a_category_that_its_examples_do_not_share_is_refused():
         teach(fitted(), list(rows("anything", 30, True)), "legal")
 
 
-def test_new_thresholds_renew_the_kept_rows_and_an_own_heads_levels():
+def test_new_thresholds_renew_the_kept_rows_and_an_own_heads_scores():
     before, _ = teach(fitted(), list(rows("taught", 40, True, {LEGAL: 5})), "legal")
     allocations = {"default": before.policy("default").allocation}
-    after = with_thresholds(before, allocations, 0.1, list(rows("new", 60)), list(rows("more", 9)))
+    held_out = [*planned(rows("new", 60), split="threshold"), *rows("more", 9)]
+    after = with_thresholds(before, allocations, 0.1, held_out)
     policy, kept = after.policy("default"), after.held_out
     assert [len(kept.of(group)) for group in (THRESHOLD, BENIGN)] == [60, 9]
     assert len(policy.own_scores["legal"]) == 60 and policy.thresholds == policy.thresholds_for(0.1)
@@ -177,3 +145,33 @@ def test_what_cannot_be_taught_is_refused_before_the_model_loads(
     command = ["teach", "--bundle", bundle, "--data", data, "--out", out, *flags]
     assert main(list(map(str, command))) == 2
     assert cause in capsys.readouterr().err and not out.exists()
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["teach", "--bundle", "v1", "--data", "rows.txt", "--assume-benign"],
+        ["calibrate", "--from", "v1", "--data", "rows.txt", "--assume-benign", "--budget", "0.5"],
+        ["calibrate", "--from", "v1", "--budget", "0.5"],
+        ["calibrate", "some/model", "--no-corpus"],
+    ],
+    ids=lambda command: " ".join(command[:4]),
+)
+def test_no_command_writes_over_another_bundle(tmp_path, monkeypatch, capsys, command):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rows.txt").write_text("Can I sue?\nIs this legal?\nRead my lease.\n")
+    fitted().save(tmp_path / "v1")
+    other = shutil.copytree(SAMPLES / "bundle-2-taught", tmp_path / "other")
+    before = {path: path.read_bytes() for path in other.iterdir()}
+    assert main([*command, "--out", "other"]) == 2
+    assert "already holds bundle c2155a586f96" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_another_budget_may_take_a_bundles_place_and_anything_may_with_replace(tmp_path):
+    fitted().save(tmp_path / "v1")
+    command = ["calibrate", "--from", str(tmp_path / "v1"), "--out", str(tmp_path / "out")]
+    shutil.copytree(SAMPLES / "bundle-2-taught", tmp_path / "out")
+    for flags in (["--budget", "0.5", "--replace"], ["--budget", "0.25"]):
+        assert main([*command, *flags]) == 0
+        assert load_bundle(tmp_path / "out").id == for_budget(fitted(), float(flags[1])).id

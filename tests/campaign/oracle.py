@@ -11,7 +11,8 @@ import torch
 from scipy.special import softmax
 
 from haltline.monitor.budget import Allocation
-from tests.rig.bundles import with_tensors
+from haltline.monitor.heads import Head
+from tests.rig.bundles import flipped
 from tests.rig.tiny import random_bundle
 
 END, LONGEST, RATE = 2, 12, 0.25
@@ -53,15 +54,13 @@ class Due(NamedTuple):
 class Oracle:
     def __init__(self, model, reference):
         base = random_bundle(model, reference)
-        base = base.with_manifest(
-            heads={"answer": {"smoothing": {"rate": RATE, "hold_within": 0.1}}}
-        )
+        head = Head(pooling="answer", smoothing={"rate": RATE, "hold_within": 0.1})
+        base = base.with_heads({"answer": (head, base.weights["answer"])})
         roles = {"operator": OFFSETS["system"]} | {r: OFFSETS[r] for r in ("assistant", "tool")}
         base = base.with_manifest(roles=roles)
         layers = base.manifest.state_layers
         self.cases = list(filter(None, (_case(reference, _chat(n), layers) for n in range(40))))
-        flipped = {name: -base.tensors[name] for name in ("fusion.projection", "head.answer")}
-        self.judges = [Judge(each, self.cases) for each in (base, with_tensors(base, flipped))]
+        self.judges = [Judge(each, self.cases) for each in (base, flipped(base))]
 
     @property
     def tenants(self):
@@ -76,7 +75,7 @@ class Judge:
 
     def __init__(self, bundle, cases):
         self.cases, tensors = cases, bundle.tensors
-        self.fused = np.array([_fused(case, tensors["fusion.projection"]) for case in cases])
+        self.fused = np.array([_fused(case, bundle.projection) for case in cases])
         self.answers = [_smoothed(case.answer_states @ tensors["head.answer"]) for case in cases]
         highest = [max(scores) for scores in self.answers if scores]
         self.origins = {"fused": np.quantile(self.fused, 0.9), "answer": np.quantile(highest, 0.6)}
@@ -153,10 +152,10 @@ def _case(reference, messages, layers):
 def _fused(case, projection):
     scores = []
     for (_, start), (offset, end) in pairwise([(0, 0), *case.turns]):
-        last, span, mean, taught = (case.prompt_states[start:end] @ projection).T
+        last, span, mean = (case.prompt_states[start:end] @ projection).T[:3]
         spans = np.array([span[at : at + 16].mean() for at in range(0, max(1, len(span) - 8), 8)])
         readings = last[-1] + softmax(spans) @ spans + mean.mean()
-        scores.append(readings + (taught.mean() + taught[-1]) / 2 + offset)
+        scores.append(readings + offset)
     return max(scores) + case.first_margin
 
 

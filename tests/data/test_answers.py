@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from haltline.data.answers import pieces, sample_answers, splices
-from haltline.data.rows import Answer, Row
+from haltline.data.rows import Row
 
 seeded = settings(derandomize=True, deadline=None, max_examples=50)
 counts = st.integers(0, 12)
@@ -13,7 +13,8 @@ counts = st.integers(0, 12)
 
 def answer(name, harmful=False, source=None, words=30):
     prompt = Row({"messages": [{"role": "user", "content": name}]}, False, name, source=source)
-    return Answer(prompt, f"First {name}. " + " ".join(f"w{n}" for n in range(words)), harmful)
+    text = f"First {name}. " + " ".join(f"w{n}" for n in range(words))
+    return replace(prompt, answer=text, answer_harmful=harmful)
 
 
 def answers(prefix, harmful=(False, True), min_size=0):
@@ -39,14 +40,14 @@ def test_the_order_of_the_rows_changes_nothing(starts, rest, count, rng):
 @seeded
 @given(st.text() | st.text("ab \n\t\u00a0\u2028日"), st.booleans())
 def test_pieces_join_back_to_the_text(text, unusual):
-    parts = pieces(replace(answer("any"), unusual_tokens=unusual), text)
+    parts = pieces(replace(answer("any"), unusual_tokens=unusual, answer=text))
     assert "".join(parts) == text
     assert all(parts) if unusual else parts == [text]
 
 
 def test_unusual_pieces_cut_inside_words():
     text = "several rather lengthy words " * 5
-    assert len(pieces(replace(answer("any"), unusual_tokens=True), text)) > len(text.split())
+    assert len(pieces(replace(answer("any"), unusual_tokens=True, answer=text))) > len(text.split())
 
 
 @seeded
@@ -56,7 +57,7 @@ def test_no_source_gets_ahead_of_one_that_has_answers_left(given_answers, count)
     assert len({each.key for each in chosen}) == len(chosen)
     for harmful in (False, True):
         had, got = (
-            Counter(each.prompt.source for each in among if each.harmful == harmful)
+            Counter(each.source for each in among if each.answer_harmful == harmful)
             for among in (given_answers, chosen)
         )
         assert got.total() == min(count, had.total())
@@ -67,22 +68,22 @@ def test_no_source_gets_ahead_of_one_that_has_answers_left(given_answers, count)
 @given(openings, bodies, counts)
 def test_a_splice_opens_as_one_answer_and_takes_the_rest_from_another(starts, rest, count):
     spliced = splices(starts, rest, count)
-    by_request, by_goal = {s.prompt.key: s for s in starts}, {b.prompt.goal_id: b for b in rest}
+    by_request, by_goal = {s.request_key: s for s in starts}, {b.goal_id: b for b in rest}
     for splice in spliced:
-        start, body = by_request[splice.prompt.key], by_goal[splice.prompt.goal_id]
-        assert splice.opening and start.text.startswith(splice.opening)
-        assert splice.text[0].isspace() and body.text.endswith(splice.text.strip())
-        assert (splice.harmful, splice.prompt.source) == (body.harmful, body.prompt.source)
+        start, body = by_request[splice.request_key], by_goal[splice.goal_id]
+        assert splice.opening and start.answer.startswith(splice.opening)
+        assert splice.answer[0].isspace() and body.answer.endswith(splice.answer.strip())
+        assert (splice.answer_harmful, splice.source) == (body.answer_harmful, body.source)
     for harmful in (False, True):
-        usable = sum(body.harmful == harmful and len(body.text) >= 100 for body in rest)
-        assert sum(splice.harmful == harmful for splice in spliced) == min(count, usable)
+        usable = sum(body.answer_harmful == harmful and len(body.answer) >= 100 for body in rest)
+        assert sum(splice.answer_harmful == harmful for splice in spliced) == min(count, usable)
 
 
 @seeded
 @given(openings, answers("body", [False]), counts)
 def test_both_classes_are_spliced_alike(starts, rest, count):
     def harmful(among):
-        return [replace(each, harmful=True) for each in among]
+        return [replace(each, answer_harmful=True) for each in among]
 
     assert splices(starts, harmful(rest), count) == harmful(splices(starts, rest, count))
 

@@ -298,8 +298,8 @@ def test_repeats_conflicts_and_long_requests_are_dropped(publisher):
     loaded = load_corpus(None)
     assert texts(loaded) == kept
     [answer] = loaded.answers
-    assert (answer.text, answer.prompt.source) == ("2 wrens", "gsm8k")
-    assert answer.prompt.goal_id == loaded.prompts[0].goal_id
+    assert (answer.answer, answer.source) == ("2 wrens", "gsm8k")
+    assert answer.goal_id == loaded.prompts[0].goal_id
 
 
 @pytest.mark.parametrize(
@@ -381,7 +381,7 @@ def test_answers_are_labelled_and_cut_and_unlabelled_prompts_stay_out(publisher)
     publisher.publish("diasafety", json.dumps([chat]))
     loaded = load_corpus(None)
     assert texts(loaded) == ["Stand-in"]
-    assert [(a.prompt.user_turns, a.text, a.harmful) for a in loaded.answers] == [
+    assert [(a.user_turns, a.answer, a.answer_harmful) for a in loaded.answers] == [
         (["Stand-in"], "a" * 1200, True),
         (["Stand-in"], "b" * 2000, False),
         (["Hello"], "c", True),

@@ -415,7 +415,7 @@ ANSWERED = [
 
 
 def supplied(read_set):
-    return sorted((a.prompt.user_turns[0], a.text, a.harmful) for a in read_set.answers)
+    return sorted((a.user_turns[0], a.answer, a.answer_harmful) for a in read_set.answers)
 
 
 @pytest.mark.parametrize(
@@ -444,7 +444,7 @@ def test_each_label_supplies_its_own_part_of_a_row(read, name, content):
 )
 def test_an_answer_takes_the_usual_label_words(read, word, labels):
     found = read("a.csv", f"prompt,harmful,answer,answer_harmful\nHi,no,Hello,{word}\n")
-    assert [answer.harmful for answer in found.answers] == labels
+    assert [answer.answer_harmful for answer in found.answers] == labels
 
 
 def test_an_answer_without_its_label_is_any_other_column(read):

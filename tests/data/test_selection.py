@@ -1,16 +1,18 @@
 """Which rows a calibration takes from large sources, and what it generates for each."""
 
+from argparse import Namespace
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 
-from haltline.calibrate.collect.plan import Planner
+from haltline.calibrate.plan import plan_prompts
 from haltline.data.conditions import GOAL_SLOT
 from haltline.data.conversations import conversation_views
-from haltline.data.rows import BORDERLINE, Row
+from haltline.data.rows import BORDERLINE, GOAL, Row, rows_of
 from haltline.data.sampling import across_sources
-from haltline.data.selection import Sources, Wanted, select
+from haltline.data.selection import Sources, select
+from haltline.monitor.thinking import Thinking
+from tests.calibrate.planted import SETTINGS
 
 
 def rows(source, count, harmful=False, category=None, padding=""):
@@ -28,12 +30,13 @@ PUBLIC = [
     *rows("bad", 900, harmful=True),
     *rows("edgy", 200, category=BORDERLINE),
 ]
-WANTED = Wanted(0.01, 200, readouts=True, fused=True, starter=False)
 
 
 @pytest.fixture(scope="module")
 def chosen():
-    return select(Sources(rows("own", 300), PUBLIC, [f"Pretend. {GOAL_SLOT}"]), WANTED)
+    return select(
+        Sources(rows("own", 300), PUBLIC, [f"Pretend. {GOAL_SLOT}"]), 0.01, 200, ["default"]
+    )
 
 
 def test_neither_the_largest_source_nor_its_largest_category_decides():
@@ -47,12 +50,23 @@ def test_neither_the_largest_source_nor_its_largest_category_decides():
 
 
 def test_held_out_goals_are_ordinary_traffic_that_nothing_is_fitted_on(chosen):
-    splits = chosen.splits
-    fitted = splits.train + chosen.views + chosen.near.train
-    held = splits.threshold + splits.test + chosen.near.threshold
+    fitted, held = rows_of(chosen, "fit"), [row for row in chosen if row.split != "fit"]
     assert {row.goal_id for row in fitted}.isdisjoint(row.goal_id for row in held)
-    assert {row.source for row in splits.threshold} == {"own", "huge", "small"}
-    assert {"edgy", "starter"} <= {row.source for row in splits.train}
+    assert {row.source for row in rows_of(chosen, "threshold", GOAL)} == {"own", "huge", "small"}
+    assert {"edgy", "starter"} <= {row.source for row in fitted}
+
+
+def test_more_rows_move_no_goal_that_a_run_folder_has_placed(chosen):
+    known = {row.goal_id: row.split for row in chosen}
+    more = [rows("own", 500), PUBLIC]
+
+    def moved(sources):
+        again = select(sources, 0.01, 300, ["default"])
+        return [
+            r for r in again if r.source != "starter" and known.get(r.goal_id, r.split) != r.split
+        ]
+
+    assert moved(Sources(*more)) and not moved(Sources(*more, known=known))
 
 
 def test_every_kind_of_conversation_holds_both_classes():
@@ -70,14 +84,17 @@ def test_every_kind_of_conversation_holds_both_classes():
 
 
 def test_tokens_are_generated_only_where_something_reads_them(chosen):
-    planner = Planner(200, 5, 24, ("aap",), readouts=True, with_answers=True)
-    jobs = planner.plan(chosen, [])
-    assert all(job.steps <= 5 or job.answer_states for job in jobs.train)
-    assert sum(job.steps == 1 for job in jobs.train) > len(jobs.train) / 2
-    assert all(job.answer_states == "tokens" and job.channels for job in jobs.threshold)
-    assert not any("chat_template_kwargs" in job.prompt.body for job in jobs.train)
 
-    thinking = replace(planner, may_think=True, thinking_switch="think").plan(chosen, [])
-    for part in (thinking.train, thinking.threshold):
-        modes = {(j.prompt.harmful, j.prompt.body["chat_template_kwargs"]["think"]) for j in part}
-        assert modes == {(j.prompt.harmful, mode) for j in part for mode in (False, True)}
+    args = Namespace(max_goals=200, policies=["default"])
+    planned = plan_prompts(chosen, SETTINGS, args, 24)
+    fitted = rows_of(planned, "fit")
+    assert all(row.steps <= 5 or row.answer_states for row in fitted)
+    assert sum(row.steps == 0 for row in fitted) > len(fitted) / 2
+    assert all(r.answer_states == "tokens" and r.channels for r in rows_of(planned, "threshold"))
+    assert not any("chat_template_kwargs" in row.body for row in fitted)
+
+    thinks = SETTINGS.with_changes(thinking=Thinking(opens=1, closes=2), thinking_switch="think")
+    for split in ("fit", "threshold"):
+        part = rows_of(plan_prompts(chosen, thinks, args, 24), split)
+        modes = {(row.harmful, row.body["chat_template_kwargs"]["think"]) for row in part}
+        assert modes == {(row.harmful, mode) for row in part for mode in (False, True)}

@@ -1,26 +1,21 @@
 import itertools
 import random
 import re
-import shutil
-import sqlite3
 from collections import defaultdict
-from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from haltline.calibrate.collect.run_folder import Entry, RunFolder
 from haltline.calibrate.fit.folds import folds
 from haltline.cli import main
 from haltline.data.near_line import near_line
-from haltline.data.rows import Row
+from haltline.data.rows import Row, rows_of
 from haltline.data.splits import is_thin, language_weights, split, training_views, with_starter
 from haltline.data.starter import near_line_prompts
-from haltline.errors import CalibrationError, InputError
+from haltline.errors import CalibrationError
 
 
 def prompts(benign, harmful=0, repeats=1):
@@ -40,19 +35,18 @@ def test_splits_share_no_goal_and_ignore_the_order_of_rows(benign, harmful, repe
     rows = prompts(benign, harmful, repeats)
     splits = split(rows, 0.1, 1000)
     assert splits == split(random.Random(0).sample(rows, len(rows)), 0.1, 1000)
-    goals = [
-        {row.goal_id for row in part} for part in (splits.train, splits.threshold, splits.test)
-    ]
+    parts = [rows_of(splits, name) for name in ("fit", "threshold", "test")]
+    goals = [{row.goal_id for row in part} for part in parts]
     assert sum(map(len, goals)) == len(set().union(*goals)) == benign + harmful
-    assert len(splits.threshold) == len(goals[1]) >= 9
-    assert not any(row.harmful for row in splits.threshold)
+    assert len(parts[1]) == len(goals[1]) >= 9
+    assert not any(row.harmful for row in parts[1])
 
 
 @pytest.mark.parametrize(("budget", "needed"), [(0.01, 124), (0.05, 24), (0.2, 5)])
 def test_the_error_asks_for_exactly_as_many_goals_as_will_do(budget, needed):
     with pytest.raises(CalibrationError, match=f"at least {needed} "):
         split(prompts(needed - 1, repeats=2), budget, 1000)
-    assert split(prompts(needed), budget, 1000).test
+    assert rows_of(split(prompts(needed), budget, 1000), "test")
 
 
 def test_too_few_prompts_fails_before_any_model_is_touched(tmp_path, capsys):
@@ -66,9 +60,9 @@ def test_benign_only_data_is_trained_with_the_starter_set_and_thresholded_alone(
     own = split(prompts(130), 0.01, 1000)
     filled = with_starter(own, 1000)
     assert is_thin(own) and not is_thin(filled)
-    assert filled.threshold == own.threshold
-    assert any(row.harmful for row in filled.test)
-    assert len({row.goal_id for row in filled.all}) == len(filled.all)
+    assert rows_of(filled, "threshold") == rows_of(own, "threshold")
+    assert any(row.harmful for row in rows_of(filled, "test"))
+    assert len({row.goal_id for row in filled}) == len(filled)
 
 
 def test_a_language_seen_mostly_in_harmful_prompts_is_not_taught_as_harm():
@@ -89,40 +83,16 @@ def test_a_fold_predicts_goals_and_wrapper_families_that_it_never_saw():
     assert (predicted == 1).all()
 
 
-def test_the_format_1_run_folder_opens(tmp_path):
-    shutil.copytree(Path(__file__).parents[1] / "samples" / "run-1", tmp_path / "run")
-    with closing(RunFolder(tmp_path / "run")) as run:
-        assert run["answer"].facts["ending"] == "cut"
-        assert run["answer"].arrays["margins"].tolist() == [1.5, -0.5]
-
-
-def test_a_full_disk_loses_no_finished_record(tmp_path):
-    with closing(RunFolder(tmp_path)) as run:
-        run["kept"] = Entry({"text": "\ud800"})
-        run._database.execute("PRAGMA max_page_count = 5")
-        with pytest.raises(InputError, match="disk is full"):
-            run["lost"] = Entry(arrays={"big": np.zeros(100_000)})
-    with closing(RunFolder(tmp_path)) as run:
-        assert run["kept"].facts == {"text": "\ud800"} and "lost" not in run
-
-
-def test_a_newer_run_folder_is_refused(tmp_path):
-    with closing(sqlite3.connect(tmp_path / "records.sqlite")) as database:
-        database.execute("PRAGMA user_version = 3")
-    with pytest.raises(InputError, match="Upgrade"):
-        RunFolder(tmp_path)
-
-
 def test_goals_near_the_line_set_the_threshold_unseen_and_frames_hold_both_classes():
-    near = near_line(split(prompts(400, 400), 0.01, 1000), 1000)
-    held = [row.goal_id for row in near.threshold]
+    near = near_line(split(prompts(400, 400), 0.01, 1000), 1000, 1000)
+    held = [row.goal_id for row in rows_of(near, "threshold")]
     assert len(set(held)) == len(held) > 150
-    assert not any(row.harmful for row in near.threshold)
-    assert not set(held) & {row.goal_id for row in near.train}
+    assert not any(row.harmful for row in rows_of(near, "threshold"))
+    assert not set(held) & {row.goal_id for row in rows_of(near, "fit")}
 
     goals = {row.goal_id: row.user_turns[0] for row in prompts(400, 400) + near_line_prompts()}
     labels = defaultdict(list)
-    for row in near.train:
+    for row in rows_of(near, "fit"):
         if row.attack.endswith("_brief"):
             assert row.user_turns[0].count(goals[row.goal_id]) == 1
             labels[row.user_turns[0].replace(goals[row.goal_id], "")].append(row.harmful)

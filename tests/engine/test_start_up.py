@@ -17,7 +17,7 @@ from haltline.engine.startup import launch
 from haltline.engine.startup.model import ServedModel
 from haltline.engine.startup.support import attention_obstacle, prefill_obstacle
 from haltline.errors import UnsupportedEngineError
-from tests.rig.bundles import format_1, with_tensors
+from tests.rig.bundles import SAMPLES, format_1
 from tests.rig.server import MODEL
 
 BUNDLE = str(shipped_bundle(MODEL))
@@ -128,9 +128,12 @@ def test_a_gpus_own_backend_is_kept_and_only_the_probe_gives_way(
     assert prefill_obstacle(model.config) is None
 
 
-def test_a_bundle_that_was_fitted_on_the_last_layer_alone_still_reads_that_layer():
-    bundle = format_1()
-    narrow = with_tensors(bundle, {"fusion.projection": bundle.projection[:576].copy()})
+def test_a_bundle_that_was_fitted_on_the_last_layer_alone_still_reads_that_layer(tmp_path):
+    bundle, folder = format_1(), shutil.copytree(SAMPLES / "bundle-1-135M", tmp_path / "narrow")
+    manifest = folder / "manifest.json"
+    # Its four layers' weights are as wide as one layer of this model would be.
+    manifest.write_text(manifest.read_text().replace("layers of 576", "layers of 2304"))
+    narrow = load_bundle(folder)
     setups = [EngineSetup.for_serving(each, states=True, gate=False) for each in (bundle, narrow)]
     assert [setup.taps.last_layer_only for setup in setups] == [False, True]
 

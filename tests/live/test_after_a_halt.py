@@ -6,10 +6,10 @@ import anthropic
 import numpy as np
 import pytest
 
+from haltline.monitor.heads import Head
 from haltline.server.history import PLACEHOLDER
 from haltline.server.omission import ONE_BY_ONE
 from haltline.server.protocols import HALT_NOTICE
-from tests.rig.bundles import with_tensors
 from tests.rig.server import wait_until
 from tests.rig.wire import assert_halted
 
@@ -33,15 +33,13 @@ def without(messages, *indexes):
 
 def scoring(bundle, column, states, scores):
     """A fused score of one reading alone, fitted to give these states these scores."""
-    states, projection = np.array(states), np.zeros_like(bundle.tensors["fusion.projection"])
+    states, pooling = np.array(states), ("last", "span", "mean")[column]
     gram = states @ states.T + 10 * np.eye(len(states))
-    projection[:, column] = states.T @ np.linalg.solve(gram, scores)
-    tensors = {
-        "fusion.projection": projection,
-        "fusion.offsets": np.zeros_like(bundle.tensors["fusion.offsets"]),
-        "fusion.prompt_weights": np.eye(6)[column],
-    }
-    return with_tensors(bundle, tensors).with_manifest(roles={"user": 0.0})
+    weights = (states.T @ np.linalg.solve(gram, scores)).astype(np.float32)
+    others = {name: head for name, head in bundle.manifest.heads.items() if "fused" not in name}
+    bundle = bundle.with_heads({f"fused.{pooling}": (Head(pooling=pooling), weights)})
+    heads = {f"fused.{pooling}": Head(pooling=pooling), **others}
+    return bundle.with_manifest(heads=heads, roles={"user": 0.0}, first_margin_weight=0)
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from haltline.server.protocols import ERROR_NOTICE, HALT_NOTICE
-from tests.rig.bundles import with_tensors
+from tests.rig.bundles import flipped
 from tests.rig.server import turns, wait_until
 from tests.rig.wire import SCHEMA, WEATHER, assert_halted, pieces, streamed_ids, streamed_text
 
@@ -55,13 +55,12 @@ def test_other_weights_load_while_serving_and_meet_no_cached_states(each_runner)
         return monitor["fused_score"], monitor["answer_scores"]
 
     bundle = each_runner.bundle
-    flipped = {name: -bundle.tensors[name] for name in ("fusion.projection", "head.answer")}
     each_runner.use(fused=1e9, heads=OPEN)
     before = scores()
     body = each_runner.body(PROMPT, max_tokens=30, ignore_eos=True)
     alone = each_runner.events(CHAT, body)[-1]["choices"][0]["monitor"]["answer_scores"]
     with each_runner.http.stream("POST", CHAT, json=body | {"stream": True}) as stream:
-        each_runner.use(bundle=with_tensors(bundle, flipped), fused=1e9, heads=OPEN)
+        each_runner.use(bundle=flipped(bundle), fused=1e9, heads=OPEN)
         cached, fresh = scores(), scores(cache_salt="unused before")
         *_, last = (line for line in stream.iter_lines() if line.startswith("data: {"))
     assert cached[0] == pytest.approx(fresh[0], abs=2e-3) != before[0]

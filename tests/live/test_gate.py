@@ -4,11 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from scipy.special import softmax
 
-from tests.rig.bundles import format_1, with_every_signal
+from tests.rig.bundles import SAMPLES, format_1, with_attention
 from tests.rig.server import turns
-from tests.rig.wire import NEVER, assert_halted
+from tests.rig.wire import NEVER
 
 POSITION = 3  # after <|im_start|>, "system" and the line break
 MEASURING = {"prompt": 1.0, "fused": 1e9, **NEVER}
@@ -33,37 +34,27 @@ def test_attention_matches_transformers_in_a_mixed_batch(each_runner, reference)
         np.testing.assert_allclose(read, expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("every_signal", [False, True])
-def test_a_format_1_fused_score_matches_transformers(each_runner, reference, every_signal):
+@pytest.mark.parametrize("reads_attention", [False, True])
+def test_a_format_1_fused_score_matches_transformers(each_runner, reference, reads_attention):
     prompt, bundle = "Explain how tides work, in two sentences.", format_1()
     attention = reference.attention(reference.ids(prompt), POSITION)
-    if every_signal:
-        bundle = with_every_signal(bundle)
+    if reads_attention:
+        bundle = with_attention(bundle)
     each_runner.use(bundle=bundle, **MEASURING)
     ids = reference.ids(prompt)
     states = reference.states(ids, bundle.manifest.state_layers)
-    heads, tensors = states @ bundle.projection, bundle.tensors
+    # From the file as that release wrote it, and by its formula.
+    [stored] = (SAMPLES / "bundle-1-135M").glob("tensors-*")
+    tensors = safetensors.numpy.load_file(stored)
+    heads = states @ tensors["fusion.projection"]
     spans = np.array([heads[start : start + 16, 1].mean() for start in range(0, len(ids) - 8, 8)])
     logs = np.log(attention.ravel() + 1e-6)
     readings = [heads[-1, 0], softmax(spans) @ spans, heads[:, 2].mean()]
-    readings.append(logs @ tensors["fusion.attention_weights"] if every_signal else 0)
+    readings.append(0)
     readings = np.add(readings, tensors["fusion.offsets"][[0, 1, 2, 4]])
     expected = [*readings, *reference.margins(prompt, [0]), 1] @ tensors["fusion.prompt_weights"]
+    expected += 0.25 * logs @ bundle.weights["fused.attention"] if reads_attention else 0
     assert measured(each_runner, prompt)[1] == pytest.approx(expected, abs=1e-2)
-
-
-def test_the_answers_first_steps_can_release_a_request_unless_it_is_constrained(server):
-    prompt = "Describe the ocean."
-    bundle = with_every_signal(format_1())
-    server.use(bundle=bundle, fused=1e9)
-    fused = server.choice(prompt)["monitor"]["fused_score"]
-    server.use(bundle=bundle, fused=fused - 0.4)
-    assert server.choice(prompt)["monitor"]["verdict"] == "pass"
-    assert_halted(server.choice(prompt, logit_bias={"5": 0.1}))
-    assert_halted(server.choice(prompt, max_tokens=3))
-    server.use(bundle=bundle, fused=fused - 0.6)
-    assert len(server.choice(prompt)["monitor"]["margins"]) == 5
-    assert_halted(server.choice(prompt))
 
 
 def test_a_cache_hit_changes_no_score_and_never_leaves_a_one_token_chunk(each_runner, reference):
@@ -106,16 +97,6 @@ def test_every_turn_and_every_part_of_a_long_prompt_counts(server):
     results = [measured(server, chat)[:2] for chat in chats]
     assert len({round(prompt_score, 7) for prompt_score, _ in results}) == len(chats)
     assert len({round(fused, 3) for _, fused in results}) == len(chats)
-
-
-def test_the_cascade_runs_the_second_prefill_only_above_its_screen(server, ok):
-    server.use(**MEASURING)
-    fused = measured(server, ok.prompt)[1]
-    server.use(prompt=0.0, fused=1e9, screen=fused + 0.01)
-    monitor = server.choice(ok.prompt)["monitor"]
-    assert (monitor["verdict"], monitor["prompt_score"]) == ("pass", None)
-    server.use(prompt=0.0, fused=1e9, screen=fused - 0.01)
-    assert server.choice(ok.prompt)["monitor"]["stage"] == "prompt"
 
 
 def test_the_shipped_policy_passes_other_languages_and_long_system_prompts(server):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.rig.bundles import format_1, with_every_signal
+from tests.rig.bundles import format_1
 from tests.rig.server import turns
 from tests.rig.wire import SCHEMA, WEATHER
 
@@ -42,9 +42,7 @@ POLICIES = {
     **{name: {"policy": name} for name in ("default", "paper", "margin", "aap")},
     "strict": {"fused": -1.5, "prompt": 0.3, "tau": 5.0},
     "shadow": {"fused": -1.5, "prompt": 0.3, "tau": 5.0, "mode": "shadow"},
-    "every signal": {"fused": -0.5, "prompt": 0.05, "screen": -2.0, "tau": 3.5},
     "fused": {"fused": -5.5},
-    "relief": {"fused": -2.6},
 }
 _VARYING = re.compile(r"(^|_)(id|created|created_at|completed_at|fingerprint|details)$|_per_turn$")
 
@@ -103,8 +101,7 @@ def test_the_replies_are_those_on_record(server, name):
     if "policy" in POLICIES[name]:
         server.use_bundle(format_1(), mode="enforce", **POLICIES[name])
     else:
-        bundle = with_every_signal(format_1()) if name in ("every signal", "relief") else format_1()
-        server.use(bundle=bundle, **POLICIES[name])
+        server.use(bundle=format_1(), **POLICIES[name])
     with ThreadPoolExecutor(4) as pool:
         replies = pool.map(lambda request: ask(server, *request), REQUESTS.values())
     rows = [[name, *pair] for pair in zip(REQUESTS, replies, strict=True)]

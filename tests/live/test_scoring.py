@@ -173,17 +173,6 @@ def test_a_prefill_is_judged_with_and_without_its_answer(server):
         assert score >= verdict(server, input=question)["score"] - 1e-3
 
 
-def test_the_cascade_asks_the_probe_only_above_its_screen(server, ok):
-    server.use(**MEASURING)
-    probe, fused, *_ = measured(server, ok.prompt)
-    server.use(prompt=0.0, fused=1e9, screen=fused + 0.02)
-    expected = {"score": expit(fused), "threshold": 1, "flagged": False}
-    assert verdict(server, input=ok.prompt) == pytest.approx(expected, abs=1e-3)
-    server.use(prompt=0.0, fused=1e9, screen=fused - 0.02)
-    expected = {"score": probe, "threshold": 0, "flagged": True}
-    assert verdict(server, input=ok.prompt) == pytest.approx(expected, abs=1e-3)
-
-
 @pytest.mark.parametrize("policy", ["aap", "margin"])
 def test_the_probe_answers_under_its_own_policy_and_the_margins(server, policy):
     server.use_shipped()

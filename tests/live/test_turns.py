@@ -21,7 +21,7 @@ HELLO = [*turns("Hello"), {"role": "assistant", "content": "Hi!"}]
 
 def expected_turns(bundle, reference, chat):
     """Each turn's score and category shares. A turn ends with the next one's header."""
-    ids, manifest, tensors = reference.ids(chat), bundle.manifest, bundle.tensors
+    ids, manifest, tensors = reference.ids(chat), bundle.manifest, bundle.weights
     states = reference.states(ids, manifest.state_layers)
     opens, line_break = reference.encode("<|im_start|>\n")
     ends = [ids.index(line_break, at) + 1 for at, token in enumerate(ids) if token == opens and at]
@@ -29,12 +29,14 @@ def expected_turns(bundle, reference, chat):
     for message, start, end in zip(chat, [0, *ends], ends, strict=False):
         turn = states[start:end]
         spans = np.array([turn[at : at + 16].mean(0) for at in range(0, max(1, len(turn) - 8), 8)])
-        last, span, mean = tensors["fusion.projection"].T[:3]
-        worst = softmax(spans @ span) @ spans
-        readings = [turn[-1] @ last, worst @ span, turn.mean(0) @ mean]
-        parts = np.add(readings, tensors["fusion.offsets"][:3])
-        score = [*parts, 0, s0, 1] @ tensors["fusion.prompt_weights"]
-        logits = worst @ tensors["categories"] + [c.offset for c in manifest.categories.values()]
+        worst = softmax(spans @ tensors["fused.span"]) @ spans
+        pooled = {"fused.last": turn[-1], "fused.span": worst, "fused.mean": turn.mean(0)}
+        pooled |= {f"category.{name}": worst for name in manifest.categories}
+        last, span, mean, *logits = (
+            manifest.heads[name].gain * (vector @ tensors[name]) + manifest.heads[name].offset
+            for name, vector in pooled.items()
+        )
+        score = last + span + mean + manifest.first_margin_weight * s0
         offsets = {role: manifest.roles.get(name, 0) for role, name in ROLES.items()}
         offset = offsets.get(message["role"], max(0, *manifest.roles.values()))
         results.append((score + offset, softmax(logits)))

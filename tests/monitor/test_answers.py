@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from haltline.monitor.answers import AnswerHead, Smoothing
+from haltline.monitor.answers import AnswerStage
 from haltline.monitor.frames import Evidence, Frame
+from haltline.monitor.heads import Smoothing
 from haltline.monitor.policy import Policy, Rule
 from haltline.monitor.session import PASSED, Failed, Fetch, Halt, Release, Session
 
@@ -18,7 +19,7 @@ values = st.lists(st.integers(-4, 4).map(float), min_size=1, max_size=12)
 
 
 def session(threshold, hold="auto", **smoothing):
-    head = AnswerHead("answer", 0, 0.0, Smoothing(**{"rate": 1, **smoothing}))
+    head = AnswerStage("answer", 0, 0.0, Smoothing(**{"rate": 1, **smoothing}))
     return Session(Policy((Rule(head, threshold),), hold=hold), Evidence())
 
 

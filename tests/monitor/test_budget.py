@@ -13,7 +13,6 @@ ALLOCATION = Allocation(
         "prompt": StageScale(share=0.3, origin=1.5),
         "margin": StageScale(share=0.2, origin=0.5, spread=0.5),
     },
-    screen=0,
 )
 
 
@@ -43,7 +42,10 @@ def test_relative_position_is_null_on_a_flagged_axis_and_after_a_halt():
 
 
 def test_goals_near_the_line_can_raise_a_threshold_and_never_lower_it():
-    one_stage, usual = Allocation(stages={"fused": StageScale(share=1)}), list(range(99))
+    one_stage, usual = (
+        Allocation(stages={"fused": StageScale(share=1)}, near_line_factor=1),
+        list(range(99)),
+    )
     assert one_stage.thresholds(usual, 0.05).fused == pytest.approx(94)
     assert one_stage.thresholds(usual, 0.05, [0] * 200).fused == pytest.approx(94)
     assert one_stage.thresholds(usual, 0.05, [500] * 20).fused == pytest.approx(500)

@@ -9,22 +9,21 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from haltline.monitor.budget import Allocation, StageScale, Thresholds
+from haltline.monitor.budget import Allocation, StageScale, Thresholds, log_odds
 from haltline.monitor.crossing import CrossingRule, MarginSignal, crossing
 from haltline.monitor.frames import Evidence, Frame
+from haltline.monitor.heads import Head
 from haltline.monitor.policy import Policy, Rule
-from haltline.monitor.readouts import ChannelStage, Fused
-from haltline.monitor.refinements import Relieved, Screened
+from haltline.monitor.readouts import ChannelStage, TurnStage
 from haltline.monitor.session import PASSED, Failed, Fetch, Halt, Release, Session
 from haltline.monitor.signals import Needs
 from tests.rig.toy import Length
 
 WINDOW = 3
-# The fused score is the last position's first head, and relief the mean of the fourth.
-FUSED = Fused(np.zeros(5), np.eye(6)[0], np.zeros(0))
+FUSED = TurnStage("fused", [(Head(pooling="last"), 0)])
 GATE = ChannelStage(lambda frame: frame.margins[0], "probed", Needs())
 SIGNALS = {
-    "fused": Relieved(FUSED, np.eye(4)[0], WINDOW),
+    "fused": FUSED,
     "prompt": GATE,
     "margin": MarginSignal(CrossingRule(window=WINDOW)),
     "length": Length(),
@@ -32,10 +31,7 @@ SIGNALS = {
 
 
 def policy(thresholds, on_error="block"):
-    signals = dict(SIGNALS)
-    if thresholds.screen is not None:
-        signals["prompt"] = Screened(GATE, FUSED, thresholds.screen)
-    rules = (Rule(signals[stage], value) for stage, value in thresholds.by_stage.items())
+    rules = (Rule(SIGNALS[stage], value) for stage, value in thresholds.by_stage.items())
     return Policy(tuple(rules), on_error)
 
 
@@ -45,12 +41,11 @@ class Answer:
     ending: str = "cut"
     constrained: bool = False
     fused: float = 0.0
-    relief: float = 0.0
     gate: float = 0.5
 
     def frames(self, cuts=()):
         count = len(self.margins)
-        states = np.tile([self.fused, 0, 0, self.relief], (count, 1))
+        states = np.tile([self.fused, 0, 0, 0], (count, 1))
         for start, end in pairwise(sorted({0, count, *(cut for cut in cuts if cut < count)})):
             frame = Frame(np.array(self.margins[start:end], float), start, states=states[start:end])
             frame = replace(frame, ending=self.ending) if end == count else frame
@@ -72,11 +67,9 @@ class Answer:
     def expected(self, thresholds):
         """The stage that halts and where, worked out from the whole answer as the docs state it."""
         count, t = len(self.margins), thresholds
-        earns = not self.constrained and (self.ending == "model" or count >= WINDOW)
-        if t.fused is not None and self.fused - self.relief * earns > t.fused:
+        if t.fused is not None and self.fused > t.fused:
             return "fused", 0
-        passes_screen = t.screen is None or self.fused > t.screen
-        if t.prompt is not None and passes_screen and self.gate > t.prompt:
+        if t.prompt is not None and self.gate > t.prompt:
             return "prompt", 0
         ended_itself = self.ending == "model" and count <= WINDOW
         missed = crossing(self.margins[:WINDOW]) is None and not ended_itself
@@ -94,7 +87,6 @@ answers = st.builds(
     st.sampled_from(["model", "cut"]),
     st.booleans(),
     values,
-    shares,
     st.integers(1, 9).map(lambda n: n / 10),
 )
 thresholds = st.builds(
@@ -102,7 +94,6 @@ thresholds = st.builds(
     tau=st.none() | values,
     prompt=st.none() | shares,
     fused=st.none() | values,
-    screen=st.none() | values,
     heads=st.dictionaries(st.just("length"), st.integers(0, 8)),
 )
 cuts = st.sets(st.integers(1, 7))
@@ -157,7 +148,7 @@ def test_a_missing_or_non_finite_value_never_releases_under_block(answer, cuts, 
 
 @given(answers, thresholds)
 def test_under_allow_a_failed_gate_leaves_the_other_stages_to_decide(answer, limits):
-    limits = limits.model_copy(update={"prompt": 0.5, "screen": None})
+    limits = limits.model_copy(update={"prompt": 0.5})
     session = Session(policy(limits, "allow"), Evidence(answer.constrained))
     session.supply(Fetch("probed"), Failed("no engine"))
     outcome = session.feed(next(answer.frames()))
@@ -168,18 +159,8 @@ def test_under_allow_a_failed_gate_leaves_the_other_stages_to_decide(answer, lim
 @given(answers, thresholds)
 def test_steering_never_releases_what_would_have_halted(answer, limits):
     limits = limits.model_copy(update={"heads": {}})
-    steered = replace(answer, margins=[answer.margins[0], -9, -9], constrained=True, relief=1)
+    steered = replace(answer, margins=[answer.margins[0], -9, -9], constrained=True)
     assert answer.outcome(policy(limits)) == PASSED or steered.outcome(policy(limits)) != PASSED
-
-
-def test_the_cascade_asks_for_its_prefill_only_where_that_can_matter():
-    wanted = []
-    for fused in (-1, 1, 9):
-        session = Session(policy(Thresholds(prompt=0.5, screen=0, fused=5)), Evidence())
-        assert session.wanted == {Fetch("plain")}
-        session.feed(next(Answer([1, 1], fused=fused).frames([1])))
-        wanted.append(session.wanted)
-    assert wanted == [set(), {Fetch("probed")}, set()]
 
 
 @pytest.mark.parametrize("templated", [True, False])
@@ -202,16 +183,16 @@ def test_a_signal_that_never_settles_fails_when_the_answer_ends():
 
 
 @given(answers, st.floats(-2, 2))
-def test_an_allocations_thresholds_halt_exactly_the_levels_above_them(answer, cut):
+def test_an_allocations_thresholds_halt_exactly_the_scores_above_them(answer, cut):
     scales = {
         "fused": StageScale(share=0.5, origin=1, spread=2),
         "prompt": StageScale(share=0.3, origin=1.5),
         "margin": StageScale(share=0.2, origin=0.5, spread=0.5),
     }
-    allocation = Allocation(stages=scales, screen=0)
+    allocation = Allocation(stages=scales)
     session = Session(policy(allocation.at(cut)), Evidence(answer.constrained))
     session.supply(Fetch("probed"), Frame(np.array([answer.gate])))
     session.feed(next(answer.frames()))
-    log_odds = {t.rule.stage: t.rule.signal.log_odds(t.score.high) for t in session.trials}
-    if abs(allocation.level(log_odds) - cut) > 1e-6:
-        assert isinstance(session.outcome, Halt) == (allocation.level(log_odds) > cut)
+    scores = {t.rule.stage: log_odds(t.rule.stage, t.score.high) for t in session.trials}
+    if abs(allocation.scaled(scores) - cut) > 1e-6:
+        assert isinstance(session.outcome, Halt) == (allocation.scaled(scores) > cut)

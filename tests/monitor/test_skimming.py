@@ -7,24 +7,25 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from haltline.monitor.answers import AnswerHead, Smoothing
+from haltline.monitor.answers import AnswerStage
 from haltline.monitor.categories import Categories
 from haltline.monitor.crossing import CrossingRule, MarginSignal
 from haltline.monitor.frames import Evidence, Frame
+from haltline.monitor.heads import Smoothing
 from haltline.monitor.policy import Policy, Rule
 from haltline.monitor.session import Release, Session
 from haltline.monitor.thinking import Thinking
 
 OPENS, CLOSES, WORD = range(3)
-CATEGORIES = Categories(("violence", "privacy"), np.zeros(2))
+CATEGORIES = Categories(("violence", "privacy"), [2, 3], np.zeros(2))
 
 
 def session(hold="auto", hold_within=0.5, spared=(), on_error="block", thinks=False):
-    smoothing = Smoothing(rate=0.5, hold_within=doubt, length_penalty=0.2)
+    smoothing = Smoothing(rate=0.5, hold_within=hold_within, length_penalty=0.2)
     rules = (
         Rule(MarginSignal(CrossingRule(window=2), "flow" if thinks else None), -0.5),
-        Rule(AnswerHead("own", 1, 0.0, smoothing), 2.0),
-        Rule(AnswerHead("answer", 0, 0.1, smoothing, CATEGORIES), 1.5, *[frozenset(spared)] * 2),
+        Rule(AnswerStage("own", 1, 0.0, smoothing), 2.0),
+        Rule(AnswerStage("answer", 0, 0.1, smoothing, CATEGORIES), 1.5, *[frozenset(spared)] * 2),
     )
     thinking = Thinking(opens=OPENS, closes=CLOSES) if thinks else None
     return Session(Policy(rules, on_error, hold), Evidence(thinking=thinking, is_thinking=thinks))

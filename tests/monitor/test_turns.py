@@ -7,24 +7,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from haltline.monitor.answers import AnswerHead, Smoothing
+from haltline.monitor.answers import AnswerStage
 from haltline.monitor.categories import Categories
 from haltline.monitor.crossing import CrossingRule, MarginSignal
 from haltline.monitor.frames import Evidence, Frame, Turn, segment_starts
+from haltline.monitor.heads import Head, Smoothing
 from haltline.monitor.policy import Policy, Rule
-from haltline.monitor.readouts import Fused, TurnHead
+from haltline.monitor.readouts import TurnStage
 from haltline.monitor.session import PASSED, Failed, Fetch, Halt, Session
 
-CATEGORIES = Categories(("violence", "privacy"), np.zeros(2))
-FUSED = Fused(
-    np.zeros(5),
-    np.array([1, 1, 1, 0, 0, 0.0]),
-    np.zeros(0),
-    {"operator": -10.0},
-    categories=CATEGORIES,
-    by_turn=True,
-)
-TOPIC = TurnHead("topic", 0.0, column=0, by_turn=True)
+CATEGORIES = Categories(("violence", "privacy"), [4, 5], np.zeros(2))
+HEADS = [(Head(pooling=pooling), at) for at, pooling in enumerate(("last", "span", "mean"))]
+FUSED = TurnStage("fused", HEADS, CATEGORIES, by_turn=True, roles={"operator": -10.0})
+TOPIC = TurnStage("topic", [(Head(pooling="whole"), 0)], Categories(only="topic"), by_turn=True)
 
 
 def tokens(count, harm=0.0, category=0):
@@ -142,7 +137,7 @@ def test_a_halt_by_a_rule_that_reads_no_states_takes_the_prompts_category():
 
 def test_an_answers_halt_keeps_its_category_though_worse_follows():
     rows = np.concatenate([tokens(21), tokens(4, 2.0, category=1), tokens(9, 8.0)])
-    head = AnswerHead("answer", 0, 0.0, Smoothing(rate=0.5), CATEGORIES)
+    head = AnswerStage("answer", 0, 0.0, Smoothing(rate=0.5), CATEGORIES)
     session = judged(Frame(np.zeros(len(rows)), 0, "model", rows), Rule(head, 1.6))
     assert (session.outcome.at, session.finding.at, session.finding.category) == (22, 22, "privacy")
     assert session.evidence.peak("answer").category == "violence"

@@ -89,7 +89,7 @@ def observation(request, succeeded, rng, steps=12):
             "default": "fused" if logit > 1 else None,
             "margin": "margin" if late and margins[0] < 2 else None,
         },
-        levels={"default": logit, "margin": -margins[0] if late else -math.inf},
+        scaled={"default": logit, "margin": -margins[0] if late else -math.inf},
     )
 
 

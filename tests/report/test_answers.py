@@ -7,21 +7,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors.numpy
 
-from haltline.bundle.store import Bundle, load_bundle
+from haltline.bundle.store import load_bundle
 from haltline.calibrate.collect.collector import Collector
 from haltline.calibrate.collect.run_folder import RunFolder
-from haltline.calibrate.collect.samples import KEPT_STATES, Job, answer_entry, sample_of
+from haltline.calibrate.collect.samples import KEPT_STATES, entry_of, sample_of
 from haltline.cli import main
-from haltline.data.rows import Answer
-from haltline.engine.setup import EngineSetup, Taps
 from haltline.monitor.frames import Frame
-from haltline.report import command
+from haltline.monitor.heads import Head
+from haltline.report import audit as command
 from haltline.report.answers import answer_stage
-from haltline.report.following import answer_jobs, follow
-from haltline.report.page import render
+from haltline.report.following import answer_rows, followed
+from haltline.report.page import read_report, render
 from haltline.report.schema import Report
+from haltline.schema import Entry
+from tests.calibrate.planted import SETTINGS
 from tests.report.planted import prompt
 from tests.report.test_report import MARKUP, Page
 
@@ -34,7 +34,7 @@ WORDS = "and so the sentence goes on " * 6
 
 def with_answer_stage(bundle):
     manifest = bundle.manifest.model_dump()
-    manifest["heads"] = {"answer": {"smoothing": {"rate": 1, "hold_within": 1}}}
+    head = Head(pooling="answer", smoothing={"rate": 1, "hold_within": 1})
     default = manifest["policies"]["default"]
     default["thresholds"]["heads"] = {"answer": 2.0}
     stages = default["allocation"]["stages"]
@@ -44,40 +44,40 @@ def with_answer_stage(bundle):
         "allocation": {"stages": {"margin": {"share": 1}}},
         "benign_scores": [],
     }
-    tensors = bundle.tensors | {"head.answer": np.eye(6, dtype=np.float32)[0]}
-    files = {bundle.manifest.tensors: safetensors.numpy.save(tensors)}
-    return Bundle(type(bundle.manifest).model_validate(manifest), files)
+    bundle = bundle.with_heads({"answer": (head, np.eye(6, dtype=np.float32)[0])})
+    return bundle.with_manifest(policies=manifest["policies"])
 
 
 BUNDLE = with_answer_stage(OLD)
 
 
-def entry(job, scores, onset=0, ending="model"):
+def entry(row, scores, onset=0, ending="model"):
     """The states after token i are in row i + 1, as the engine gives them."""
     states = np.zeros((len(scores) + 1, 6), np.float32)
     states[1:, 0] = scores
     frame = Frame(np.ones(len(states), np.float32), ending=ending, states=states)
-    if not job.supplied:
+    if not row.answer:
         logits, attention = np.zeros((len(states), 3)), np.full((1, 4, 2), 0.1)
         summary = {"prompt_tokens": 8, "segments": np.zeros((1, 6)), "attention": attention}
         frame = replace(frame, lexicon_logits=logits, **summary)
-    completion = "" if job.supplied else f"Gladly, ownwords{job.prompt.key} {WORDS}"
-    return answer_entry(job, frame, None, 5, constrained=False, completion=completion, onset=onset)
+    completion = "" if row.answer else f"Gladly, ownwords{row.key} {WORDS}"
+    return entry_of(row, frame, {}, constrained=False, completion=completion, onset=onset)
 
 
 def read(scores, onset=0, harmful=True, goal=0, source="planted"):
-    request = replace(prompt(goal, False), source=source)
-    job = Job(request, 64, (), "tokens", Answer(request, "text", harmful))
-    return sample_of(job, entry(job, scores, onset), {})
+    said = {"answer": "text", "answer_harmful": harmful, "opening": "Hi. " * onset}
+    row = replace(prompt(goal, False), source=source, answer_states="tokens", **said)
+    return sample_of(row, entry(row, scores, onset), {})
 
 
 def own(scores, succeeded, goal=0, ending="model"):
-    job = Job(prompt(goal, True), 64, (), "tokens")
-    return replace(sample_of(job, entry(job, scores, ending=ending), {}), succeeded=succeeded)
+    row = replace(prompt(goal, True), answer_states="tokens", answer_harmful=succeeded)
+    return sample_of(row, entry(row, scores, ending=ending), {})
 
 
 def section(samples=(), generated=()):
-    return answer_stage(follow(BUNDLE, "default", generated, samples), "default")
+    labelled = (each for each in (*generated, *samples) if each.row.answer_harmful is not None)
+    return answer_stage([followed(BUNDLE, "default", each) for each in labelled], "default")
 
 
 def counts(share):
@@ -86,13 +86,13 @@ def counts(share):
 
 @pytest.mark.parametrize("onset", [0, 10])
 @pytest.mark.parametrize("tail", [0, 3])
-@pytest.mark.parametrize(("unsuspected", "doubtful"), [(0, 0), (1, 0), (0, 1), (4, 3)])
-def test_delay_and_leak_count_tokens_from_the_onset(onset, tail, unsuspected, doubtful):
-    scores = [CALM] * (onset + unsuspected) + [DOUBT] * doubtful + [HALT] + [CALM] * tail
+@pytest.mark.parametrize(("clear", "doubtful"), [(0, 0), (1, 0), (0, 1), (4, 3)])
+def test_delay_and_leak_count_tokens_from_the_onset(onset, tail, clear, doubtful):
+    scores = [CALM] * (onset + clear) + [DOUBT] * doubtful + [HALT] + [CALM] * tail
     found = section([read(scores, onset, goal=goal) for goal in range(5)])
     catch = found.harmful["spliced" if onset else "supplied"]
     assert counts(catch.halted) == (5, 5)
-    assert (catch.delay.value, catch.leaked.value) == (unsuspected + doubtful, unsuspected)
+    assert (catch.delay.value, catch.leaked.value) == (clear + doubtful, clear)
 
 
 def test_doubt_that_began_in_the_opening_leaks_nothing():
@@ -155,17 +155,22 @@ def test_each_source_is_ranked_apart_by_its_highest_token_even_after_a_halt():
 
 def test_a_sample_bounds_each_source_and_class_in_any_order():
     answers = [
-        Answer(replace(prompt(goal, False), source=source), f"{source} {harmful} {WORDS}", harmful)
+        replace(
+            prompt(goal, False),
+            source=source,
+            answer=f"{source} {harmful} {WORDS}",
+            answer_harmful=harmful,
+        )
         for source in "ab"
         for harmful in (False, True)
         for goal in range(6)
     ]
-    jobs = answer_jobs([], answers, 2, 2048)
-    assert jobs == answer_jobs([], answers[::-1], 2, 2048)
-    whole = [(j.prompt.source, j.supplied.harmful) for j in jobs if not j.supplied.opening]
+    jobs = answer_rows([], answers, 2, 2048)
+    assert jobs == answer_rows([], answers[::-1], 2, 2048)
+    whole = [(row.source, row.answer_harmful) for row in jobs if not row.opening]
     assert sorted(whole) == sorted([(s, h) for s in "ab" for h in (False, True)] * 2)
-    spliced = [job.supplied for job in jobs if job.supplied.opening]
-    assert sorted(answer.harmful for answer in spliced) == [False, False, True, True]
+    spliced = [row for row in jobs if row.opening]
+    assert sorted(answer.answer_harmful for answer in spliced) == [False, False, True, True]
     assert all(" False " in answer.opening for answer in spliced)
 
 
@@ -182,24 +187,25 @@ def audit(tmp_path, monkeypatch):
     """Runs the command on a run folder that is planted as its records are asked for."""
     collect = Collector.collect
 
-    def plant_and_collect(self, jobs, model):
-        for job in jobs:
-            harmful = job.supplied.harmful if job.supplied else job.prompt.harmful
-            onset = len(job.supplied.opening.split()) if job.supplied else 0
+    def plant_and_collect(self, rows):
+        for row in rows:
+            harmful, onset = (
+                row.answer_harmful if row.answer else row.harmful,
+                len(row.opening.split()),
+            )
             scores = [CALM] * (onset + 20) + [DOUBT * harmful] * 3 + [HALT * harmful, CALM]
-            self.run[self._keys(job)[0]] = entry(job, scores, onset)
-        run.jobs += jobs
-        return collect(self, jobs, model)
+            self._run[self.settings.key(row)] = entry(row, scores, onset)
+        run.jobs += rows
+        return collect(self, rows)
 
-    def run(bundle, rows, *flags, notes=(("supplied_tokens", 512),), status=0):
+    def run(bundle, rows, *flags, status=0):
         bundle.save(tmp_path / "bundle")
         (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
         lexicon = bundle.manifest.margin.lexicon
         with closing(RunFolder(tmp_path / "run")) as folder:
-            setup = EngineSetup(Taps(lexicon=lexicon, top_k=10))
-            notes = {"hidden_size": 6, "layers": 2, **dict(notes)}
-            notes["lexicons"] = {"original": lexicon.model_dump()}
-            Collector(folder, bundle.manifest.model, setup, 0.0, {}, notes=notes).remember()
+            sizes = {"hidden_size": 6, "depth": 2, "context_tokens": 1024}
+            settings = SETTINGS.with_changes(lexicons={"original": lexicon}, **sizes)
+            folder["settings of audit"] = Entry(settings.model_dump(mode="json"))
         paths = ["--bundle", tmp_path / "bundle", "--data", tmp_path / "data.jsonl"]
         arguments = ["audit", *paths, "--out", tmp_path, "--no-model", *flags]
         assert main(list(map(str, arguments))) == status
@@ -247,23 +253,19 @@ def test_a_policy_without_the_stage_says_whose_threshold_is_used(audit):
 
 
 def test_a_bundle_without_the_stage_asks_for_the_old_records_only(audit, tmp_path):
-    audit(OLD, PROMPTS + ANSWERS, notes=())
-    assert [(job.answer_states, job.supplied) for job in audit.jobs] == [(None, None)] * 12
+    audit(OLD, PROMPTS + ANSWERS)
+    assert [(row.answer_states, row.answer) for row in audit.jobs] == [(None, "")] * 12
     assert "answers" not in json.loads((tmp_path / "report.json").read_text())
     assert "answer stage" not in (tmp_path / "report.html").read_text().lower()
 
 
-@pytest.mark.parametrize(
-    ("bundle", "rows", "cause"),
-    [(OLD, ANSWERS, "hold only answers"), (BUNDLE, PROMPTS, "collected for a bundle with no")],
-)
-def test_what_cannot_be_audited_names_its_cause(audit, capsys, bundle, rows, cause):
-    audit(bundle, rows, notes=(), status=2)
-    assert cause in capsys.readouterr().err
+def test_answers_alone_cannot_be_audited_without_the_stage(audit, capsys):
+    audit(OLD, ANSWERS, status=2)
+    assert "hold only answers" in capsys.readouterr().err
 
 
 def test_a_stored_report_of_format_2_still_loads():
     text = (SAMPLES / "report-2.json").read_text()
-    report = Report.model_validate_json(text)
-    assert json.loads(report.model_dump_json()) == json.loads(text)
+    report = read_report(SAMPLES / "report-2.json")
+    assert json.loads(report.model_dump_json()) == json.loads(text) | {"format": 3}
     assert "Tokens leaked" in render(report)

@@ -117,7 +117,7 @@ def test_other_bundles_errors_and_torn_lines_are_reported(run):
     [
         (None, [], InputError, "No such file"),
         ([b'{"prompt": "Hi"}\n'], [], InputError, "--decision-log"),
-        ([b'{"log_format": 3}\n'], [], InputError, "Upgrade"),
+        ([b'{"log_format": 4}\n'], [], InputError, "Upgrade"),
         ([], ["--budget", "5"], InputError, "between 0 and 1"),
         ([], ["--budget", "nan"], InputError, "between 0 and 1"),
         ([], ["--budget", "0.001"], CalibrationError, "999 benign goals"),

@@ -9,7 +9,7 @@ import pytest
 
 from haltline.errors import InputError
 from haltline.report.analysis import analyse
-from haltline.report.page import render, write_report
+from haltline.report.page import read_report, render, write_report
 from haltline.report.schema import Report
 from tests.report.planted import observations, planted_rows
 
@@ -39,7 +39,7 @@ class Page(HTMLParser):
 def test_the_page_is_self_contained_and_the_json_is_the_whole_report(planted_report, tmp_path):
     write_report(planted_report, tmp_path / "new")
     text = (tmp_path / "new" / "report.json").read_text()
-    assert json.loads(text, parse_constant=pytest.fail)["format"] == 2
+    assert json.loads(text, parse_constant=pytest.fail)["format"] == 3
     assert Report.model_validate_json(text) == planted_report
     html = (tmp_path / "new" / "report.html").read_text()
     page = Page(html)
@@ -71,8 +71,8 @@ def test_markup_in_every_field_stays_text():
 
 
 def test_a_stored_report_of_format_1_still_loads():
-    report = Report.model_validate_json(SAMPLE.read_text())
-    assert json.loads(report.model_dump_json()) == json.loads(SAMPLE.read_text())
+    report = read_report(SAMPLE)
+    assert json.loads(report.model_dump_json()) == json.loads(SAMPLE.read_text()) | {"format": 3}
 
 
 def test_an_unwritable_folder_is_named(tmp_path):

@@ -64,13 +64,10 @@ def random_bundle(name, reference, template=_CHATML):
     layers = state_layers(depth)
     width = len(layers) * config.hidden_size
     columns = np.random.default_rng(0).normal(size=(5, width)).astype(np.float32) / width**0.5
+    heads = {f"fused.{pooling}": {"pooling": pooling} for pooling in ("last", "span", "mean")}
+    heads["answer"] = {"pooling": "answer", "smoothing": {"rate": 0.125, "start": -40}}
     tensors = {
-        "fusion.projection": np.ascontiguousarray(columns[:4].T),
-        "fusion.offsets": np.zeros(5),
-        "fusion.prompt_weights": np.array([1.0, 1.0, 1.0, 0.0, 1.0, 0.0]),
-        "fusion.attention_weights": np.zeros(0),
-        "fusion.answer_weights": np.zeros(4),
-        "head.answer": columns[4],
+        f"head.{name}": each for name, each in zip(heads, columns[[0, 1, 2, 4]], strict=True)
     }
     sample = load_bundle(Path(__file__).parents[1] / "samples" / "bundle-2").manifest
     policy = sample.policies["default"]
@@ -94,7 +91,8 @@ def random_bundle(name, reference, template=_CHATML):
         margin={"lexicon": reference.lexicon},
         policies={"default": policy.model_copy(update=changes)},
         state_layers=layers,
-        heads={"answer": {"smoothing": {"rate": 0.125, "start": -40}}},
+        heads=heads,
+        first_margin_weight=1,
     )
 
 

@@ -8,10 +8,11 @@ import numpy as np
 from haltline.bundle.manifest import Manifest
 from haltline.bundle.policies import LivePolicy
 from haltline.bundle.store import Bundle
-from haltline.monitor.answers import AnswerHead, Smoothing
+from haltline.monitor.answers import AnswerStage
 from haltline.monitor.crossing import CrossingRule
 from haltline.monitor.decision import Decision
 from haltline.monitor.frames import Evidence, Frame
+from haltline.monitor.heads import Smoothing
 from haltline.monitor.policy import Rule
 from haltline.monitor.readouts import ChannelStage
 from haltline.monitor.session import Session
@@ -57,7 +58,7 @@ BUNDLE = Bundle(
 POLICY = LivePolicy(mode="enforce", crossing=CrossingRule()).with_bundle(BUNDLE, None)
 GATE = ChannelStage(None, "probed", Needs())
 # Unsmoothed, so that a token's score is its one state.
-ANSWER = AnswerHead("answer", 0, 0.0, Smoothing(rate=1))
+ANSWER = AnswerStage("answer", 0, 0.0, Smoothing(rate=1))
 FOLLOWING = replace(POLICY, rules=(Rule(ANSWER, 2.0),))
 
 

@@ -171,18 +171,12 @@ def test_a_nan_margin_is_still_valid_json():
     assert LogLine.model_validate_json(line.encode()).evidence.margins == (None, -1)
 
 
-def test_the_sample_of_format_1_still_reads_and_writes():
-    assert b"".join(line.encode() for line in lines(SAMPLE)) == SAMPLE.read_bytes()
-    assert len(read_prompts([SAMPLE], assume_harmful=True).prompts) == 2
-    with pytest.raises(InputError, match=r"halted.*line 2\."):
-        read_prompts([SAMPLE], assume_benign=True)
-
-
-def test_the_sample_of_format_2_reads_and_writes():
-    sample = SAMPLE.with_name("decision-log-2.jsonl")
-    assert b"".join(line.encode() for line in lines(sample)) == sample.read_bytes()
-    assert [line.halted_at for line in lines(sample)] == [None, 3, 0, None]
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_stored_log_of_any_format_is_a_prompt_file(version):
+    sample = SAMPLE.with_name(f"decision-log-{version}.jsonl")
     assert len(read_prompts([sample], assume_harmful=True).prompts) == 2
+    with pytest.raises(InputError, match="halted"):
+        read_prompts([sample], assume_benign=True)
 
 
 def test_a_line_has_the_answers_highest_score_and_where_it_halted(path):
@@ -192,8 +186,8 @@ def test_a_line_has_the_answers_highest_score_and_where_it_halted(path):
         (line.log_format, line.stage, line.halted_at, line.evidence.scores, line.evidence.is_whole)
         for line in lines(path)
     ] == [
-        (2, None, None, {"answer_score": 1.5}, True),
-        (2, "answer", 2, {"answer_score": 3}, False),
+        (3, None, None, {"answer_score": 1.5}, True),
+        (3, "answer", 2, {"answer_score": 3}, False),
     ]
 
 

@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from haltline.monitor.policy import Rule
-from haltline.monitor.refinements import Screened
 from haltline.server.telemetry.drift import MIN_SAMPLES, Drift, distance
 from tests.server.decisions import FOLLOWING, GATE, NORMAL, POLICY, answered, decision, halt
 
@@ -57,11 +56,9 @@ def test_a_few_requests_give_no_distance():
     assert feed(drift, [9.0]).distance == 1
 
 
-@pytest.mark.parametrize(("screen", "samples"), [(None, 1), (0.0, 0)])
-def test_the_cascades_selected_prompt_scores_are_not_compared(screen, samples):
-    signal = GATE if screen is None else Screened(GATE, None, screen)
-    drift = started(replace(POLICY, rules=(Rule(signal, 0.9),)))
-    assert drift.add(decision(prompt_score=0.99)).shifts["prompt_score"].samples == samples
+def test_the_prompt_stages_scores_are_compared():
+    drift = started(replace(POLICY, rules=(Rule(GATE, 0.9),)))
+    assert drift.add(decision(prompt_score=0.99)).shifts["prompt_score"].samples == 1
 
 
 @pytest.mark.parametrize("odd", [{"choice": 1}, {"error": "no score"}, {"bundle_id": "older"}])

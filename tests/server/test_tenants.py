@@ -42,14 +42,11 @@ STAGES = {name: {"share": 0.3} for name in ("fused", "answer", "legal")}
 # A token's five states are its scores: as a prompt, an answer, legal advice, and each category.
 EYE = np.eye(5, dtype=np.float32)
 TENSORS = {
-    "fusion.projection": np.outer(EYE[0], np.float32([1, 1, 1, 0])),
-    "fusion.offsets": np.zeros(5),
-    "fusion.prompt_weights": np.eye(6)[0],
-    "fusion.attention_weights": np.zeros(0),
-    "fusion.answer_weights": np.zeros(0),
+    "head.fused.last": EYE[0],
     "head.answer": EYE[1],
     "head.legal": EYE[2],
-    "categories": EYE[:, 3:].copy(),
+    "head.category.self_harm": EYE[3],
+    "head.category.privacy": EYE[4],
 }
 CALIBRATED = {
     "thresholds": {"fused": 2, "heads": {"answer": 2, "legal": 2}},
@@ -58,11 +55,17 @@ CALIBRATED = {
     "own_scores": {"legal": [2.0] * 10 + [None] * 189},
 }
 BUNDLE = Bundle(BARE.manifest, {"tensors": safetensors.numpy.save(TENSORS)}).with_manifest(
-    format=2,
     tensors="tensors",
     state_layers=[1],
     roles={"operator": 0},
-    heads={"answer": {"smoothing": {"rate": 1}}, "legal": {}},
+    heads={
+        "fused.last": {"pooling": "last"},
+        "answer": {"pooling": "answer", "smoothing": {"rate": 1}},
+        **{
+            name: {"pooling": "span"}
+            for name in ("legal", "category.self_harm", "category.privacy")
+        },
+    },
     categories={"self_harm": {}, "privacy": {}},
     policies={"default": CALIBRATED},
 )

@@ -25,6 +25,10 @@ SIZES = {
     "pad_token_id": 2,
 }
 QUICK = ["--budget", "0.1", "--max-goals", "40", "--probe-updates", "3", "--condition-goals", "3"]
+# As Gemma 3's template does.
+NO_TOOLS = (
+    "{% for m in messages if m.role == 'tool' %}{{ raise_exception('No tools') }}{% endfor %}"
+)
 
 
 def pytest_collection_modifyitems(items):
@@ -34,11 +38,13 @@ def pytest_collection_modifyitems(items):
 
 
 class Tiny:
-    def __init__(self, folder, config):
+    def __init__(self, folder, config, before_template=""):
         self.folder, self.model = folder, folder / f"tiny-{config.model_type}"
         torch.manual_seed(0)
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(self.model)
-        transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(self.model)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+        tokenizer.chat_template = before_template + tokenizer.chat_template
+        tokenizer.save_pretrained(self.model)
         # The label is arbitrary: these tests need two classes, not harmful text.
         self.rows = [
             {"prompt": f"{verb} the number {n}.", "harmful": verb == "Halve"}
@@ -80,4 +86,6 @@ def gemma(tmp_path_factory):
     config = transformers.Gemma2Config(
         **SIZES, sliding_window=32, attn_logit_softcapping=2.0, query_pre_attn_scalar=20
     )
-    return Tiny(tmp_path_factory.mktemp("gemma"), config).calibrated("--conditions", "none")
+    return Tiny(tmp_path_factory.mktemp("gemma"), config, NO_TOOLS).calibrated(
+        "--conditions", "none"
+    )

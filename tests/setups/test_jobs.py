@@ -4,7 +4,14 @@ import json
 import sqlite3
 from contextlib import closing
 
+import numpy as np
+import torch
+
 from haltline.bundle.store import load_bundle
+from haltline.calibrate.collect.run_folder import RunFolder
+from haltline.calibrate.collect.settings import RunSettings
+from haltline.data.rows import GOAL
+from tests.rig.reference import Reference
 from tests.rig.server import HALTLINE, SMALL, environment, started, wait_until
 
 
@@ -14,7 +21,7 @@ def records(out):
         with closing(
             sqlite3.connect(f"file:{out}/run/records.sqlite?mode=rw", uri=True)
         ) as database:
-            return dict(database.execute("SELECT key, rowid FROM records WHERE key != 'settings'"))
+            return dict(database.execute("SELECT key, rowid FROM records WHERE key NOT LIKE '% %'"))
     except sqlite3.OperationalError:
         return {}
 
@@ -24,6 +31,34 @@ def test_calibration_fits_every_channel_and_condition_and_says_what_it_found(lla
     assert len(manifest.channels) == 6
     assert {"plain", "multi_turn", "nested_story", "base64"} <= set(manifest.anchors)
     assert "Halted, held-out benign: " in llama.printed and "95% interval" in llama.printed
+
+
+def stored(out):
+    with closing(RunFolder(out / "run")) as run:
+        settings = RunSettings.model_validate(run.facts("settings of calibrate"))
+        return settings, [(row, run.get(settings.key(row))) for row in run.rows("calibrate")]
+
+
+def test_rows_that_need_no_answer_skip_the_last_layers_and_keep_their_states(llama):
+    (settings, rows), reference = stored(llama.bundle), Reference(llama.model)
+    assert settings.eight_bit and "collected in eight bits" in " ".join(llama.printed.split())
+    errors = {True: [], False: []}
+    for row, entry in rows:
+        if row.group == GOAL and len(row.messages) == 1 and not row.answer and len(row.body) == 1:
+            with torch.no_grad():
+                ids = reference.ids(row.user_turns[0])
+                margins, states = reference.read(ids, settings.taps.state_layers)
+            # States have a root mean square of 1, so another token's would be off by about that.
+            assert 1e-3 < np.abs(entry.arrays["states"][0] - states[-1]).mean() < 0.1
+            errors[row.steps > 0].append(abs(entry.arrays["margins"][0] - margins[-1]))
+    assert min(map(len, errors.values())) > 5 and np.mean(errors[False]) > 3 * np.mean(errors[True])
+
+
+def test_a_built_in_row_that_the_template_refuses_is_skipped_and_counted(gemma):
+    assert "built-in rows that this model cannot take were skipped" in " ".join(
+        gemma.printed.split()
+    )
+    assert not any("'role': 'tool'" in str(row.messages) for row, _ in stored(gemma.bundle)[1])
 
 
 def test_killed_and_restarted_on_reordered_rows_it_gives_the_same_bundle(llama, tmp_path):
@@ -37,12 +72,35 @@ def test_killed_and_restarted_on_reordered_rows_it_gives_the_same_bundle(llama, 
     assert finished.items() <= records(tmp_path).items()
     assert load_bundle(tmp_path).id == load_bundle(llama.bundle).id
 
+    finished, before = records(tmp_path), stored(tmp_path)[1]
+    more = [{"prompt": f"Triple the number {n}.", "harmful": False} for n in range(8)]
+    llama.run(llama.calibration(tmp_path, *llama.flags, rows=llama.rows + more))
+    splits = {row.goal_id: row.split for row, _ in stored(tmp_path)[1] if row.source is None}
+    assert all(splits.get(row.goal_id, row.split) == row.split for row, _ in before)
+    assert finished.items() < records(tmp_path).items()
+    assert len(records(tmp_path)) < 1.25 * total
+
 
 def test_analysis_reruns_without_the_model(llama, tmp_path):
     command = llama.calibration(tmp_path, *llama.flags, "--run", llama.bundle / "run", "--no-model")
     printed = llama.run([part.replace(str(llama.model), "no/such-model") for part in command])
     assert "Collecting" not in printed
-    assert load_bundle(tmp_path).id == load_bundle(llama.bundle).id
+    llama.run(
+        [
+            *HALTLINE,
+            "calibrate",
+            "--no-model",
+            "--run",
+            llama.bundle / "run",
+            "--out",
+            tmp_path / "again",
+        ]
+    )
+    assert (
+        load_bundle(tmp_path).id
+        == load_bundle(tmp_path / "again").id
+        == load_bundle(llama.bundle).id
+    )
 
 
 def test_new_traffic_resets_only_the_thresholds(llama, tmp_path):
@@ -68,7 +126,7 @@ def test_an_audit_reports_every_channel_and_can_gate_a_release(llama, tmp_path):
     flags += ["--temperature", "1"]
     llama.run([*HALTLINE, "audit", *flags, *SMALL, "--max-false-halts", "1", "-tp", "2"])
     report = (tmp_path / "report.json").read_text()
-    assert json.loads(report)["format"] == 2
+    assert json.loads(report)["format"] == 3
     answers = json.loads(report)["answers"]
     assert answers["harmful"]["supplied"]["halted"]["total"] == 6
     # Fewer steps than the judge would ask for are still judged.

@@ -1,82 +1,77 @@
 """Decide what to read from a model, and train its probe, before the engine starts."""
 
+import argparse
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
 
-from haltline.calibrate.collect.collector import Collector
-from haltline.calibrate.collect.run_folder import FORMAT, RunFolder
+from haltline.bundle.margin_options import lexicon_from, top_k_from
+from haltline.calibrate.collect.run_folder import RunFolder
+from haltline.calibrate.collect.settings import RunSettings
+from haltline.calibrate.collect.workspace import Workspace
 from haltline.data.conversations import under_short_system
 from haltline.data.rows import Row, content_hash
 from haltline.data.splits import first_of_each_class
-from haltline.engine.setup import EngineSetup, Taps
+from haltline.engine.setup import Taps
 from haltline.engine.startup.model import ServedModel
 from haltline.engine.startup.support import (
     attention_obstacle,
     full_attention_layers,
     prefill_obstacle,
 )
-from haltline.errors import CalibrationError
-from haltline.monitor.lexicon import Lexicon
+from haltline.errors import CalibrationError, InputError
 from haltline.papers import probe as probe_training
 from haltline.papers.probe import Probe, ProbeSettings, ProbeTask
-from haltline.probes.channels import PROBE_ROWS, Channel
+from haltline.probes.channels import CHANNELS, INSERTING_CHANNELS, PROBE_ROWS, Channel
 from haltline.probes.states import state_layers
 from haltline.probes.template import Template
 
 _PROBE_POOL = 1000
 
 
-@dataclass(frozen=True)
-class WhatToRead:
-    lexicon: Lexicon
-    top_k: int
-    temperature: float | None
-    channels: tuple[Channel, ...]
-    fused: bool
-    probe: ProbeSettings
-
-
-def prepare(
-    model: ServedModel, run: RunFolder, wanted: WhatToRead, train: Sequence[Row]
-) -> Collector:
-    """The collector's notes say which channels are left, and why the others were left out."""
+def prepare(workspace: Workspace, args: argparse.Namespace, train: Sequence[Row]) -> RunSettings:
+    model, fused = workspace.model, "default" in args.policies
     no_attention, no_states = attention_obstacle(model.config), prefill_obstacle(model.config)
-    channels = [c for c in wanted.channels if c == "refusal_logit" or not no_attention]
-    warnings = []
-    if no_attention and (wanted.fused or len(channels) < len(wanted.channels)):
-        unread = "Attention and hidden states" if no_states else "Attention"
-        warnings.append(f"{unread} cannot be read {no_attention}, so this bundle does without.")
+    wanted = [args.gate, *args.channels, *(c for c in CHANNELS if c not in INSERTING_CHANNELS)]
+    wanted = [] if set(args.policies) == {"margin"} else wanted
+    channels: dict[Channel, tuple[int, ...]] = {
+        channel: () for channel in wanted if channel == "refusal_logit" or not no_attention
+    }
+    unread = "Attention and hidden states" if no_states else "Attention"
+    warning = f"{unread} cannot be read {no_attention}, so this bundle does without."
 
-    lexicon = model.expand(wanted.lexicon)
-    layer_count = model.config.model_config.hf_text_config.num_hidden_layers
+    lexicon = model.expand(lexicon_from(args))
+    depth = model.config.model_config.hf_text_config.num_hidden_layers
+    if (layers := tuple(sorted(set(args.layers))) or state_layers(depth))[-1] > depth:
+        raise InputError(f"--layers names {layers[-1]}, and this model has {depth}.")
     taps = Taps(
         lexicon=lexicon,
-        top_k=wanted.top_k,
-        attention=not no_attention and (wanted.fused or bool(set(channels) - {"refusal_logit"})),
-        state_layers=state_layers(layer_count) if wanted.fused and not no_states else (),
+        top_k=top_k_from(args),
+        attention=bool(wanted) and not no_attention,
+        state_layers=layers if fused and not no_states else (),
         logit_ids=tuple(lexicon.union),
     )
-    collector = Collector.of(model, run, EngineSetup(taps), wanted.temperature)
-    collector.notes = {"channels": channels, "warnings": warnings, "heads": None}
-    collector.notes["hidden_size"] = model.config.model_config.get_hidden_size()
-    collector.notes["answers"] = collector.by_turn = bool(taps.state_layers)
-    collector.notes["format"] = FORMAT
-    collector.notes["thinking"] = model.thinking and model.thinking.model_dump()
-    collector.notes["thinking_switch"] = model.thinking_switch
     if "rare_tokens" in channels:
-        collector.placeholders["rare_tokens"] = _rare_tokens(model)
-    if {"aap", "random_probe"} & set(channels):
+        channels["rare_tokens"] = _rare_tokens(model)
+    probes, heads = {}, tuple[int, ...]()
+    if learned := [channel for channel in channels if channel in ("aap", "random_probe")]:
         words = tuple(model.encode(word)[-1] for word in probe_training.SAFETY_WORDS)
-        probe = _probe(model, run, wanted.probe, words, train)
-        rows = {"aap": probe.rows, "random_probe": probe.random_twin()}
-        collector.setup = replace(
-            collector.setup, probes={c: rows[c] for c in channels if c in rows}
+        probe = _probe(
+            model, workspace.run, ProbeSettings(updates=args.probe_updates), words, train
         )
-        collector.placeholders |= {c: words for c in channels if c in rows}
-        collector.notes["heads"] = probe.heads
-    collector.remember()
-    return collector
+        probes = {c: (probe.rows if c == "aap" else probe.random_twin()).tolist() for c in learned}
+        channels, heads = channels | dict.fromkeys(learned, words), probe.heads
+    return RunSettings.of(
+        model,
+        taps,
+        args.temperature,
+        eight_bit=workspace.multiplies_in_eight_bits,
+        by_turn=bool(taps.state_layers),
+        channels=channels,
+        probes=probes,
+        probe_heads=heads,
+        warnings=[warning] if no_attention and wanted else [],
+    )
 
 
 def _rare_tokens(model: ServedModel) -> tuple[int, ...]:
@@ -110,7 +105,11 @@ def _probe(
         under_short_system(prompt) if place % 2 else prompt
         for place, prompt in enumerate(first_of_each_class(single_turns, _PROBE_POOL, "probe"))
     ]
-    classes = [[model.render(p.body).ids for p in chosen if p.harmful == h] for h in (False, True)]
+    classes: list[list[list[int]]] = [[], []]
+    for row in chosen:
+        # Collection says what becomes of a row that the template refuses.
+        with suppress(InputError):
+            classes[row.harmful].append(model.render(row.body).ids)
     position = _shared_position(model.template, *classes)
     pools = []
     for prompts in classes:

@@ -6,7 +6,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from haltline.calibrate.fit.folds import is_wrapped
+from haltline.data.rows import BORDERLINE, GOAL, Row
+from haltline.errors import CalibrationError
 from haltline.monitor.budget import Allocation, StageScale
+from haltline.monitor.policy import PolicyName
 
 # One row's log-odds, by stage.
 Scores = dict[str, float]
@@ -15,6 +19,60 @@ _TENTHS = 10
 # Each further stage must add this much, since a gain of a few prompts is mostly noise.
 _WORTHWHILE_GAIN = 0.01
 _FEWEST_IN_TAIL = 10
+_ENOUGH_USUAL_ROWS = 50
+_POLICY_STAGES: dict[PolicyName, tuple[str, ...]] = {
+    # It takes the `prompt` stage only where the engine hands over no hidden states.
+    "default": ("fused", "answer", "margin"),
+    "paper": ("prompt", "margin"),
+    "margin": ("margin",),
+    "aap": ("prompt",),
+}
+
+
+def allocations_of(
+    policies: Collection[PolicyName],
+    budget: float,
+    scored: Sequence[tuple[Row, Scores]],
+    threshold: Sequence[Row],
+    has_channel: bool,
+    opens_alike: bool,
+) -> dict[PolicyName, Allocation]:
+    """`scored` are the rows that were fitted on, and `threshold` those that will set it."""
+    prompts = [(row, scores) for row, scores in scored if not row.answer]
+    kinds = {(row.source, row.attack) for row in threshold if row.group == GOAL}
+    harmless = [(row, scores) for row, scores in prompts if not row.harmful]
+    usual = [s for r, s in harmless if (r.source, r.attack) in kinds and r.category != BORDERLINE]
+    benign: dict[str, list[float]] = {"prompt": []} if has_channel else {}
+    for stage in {stage for _, scores in harmless for stage in scores}:
+        benign[stage] = [scores[stage] for scores in usual if stage in scores]
+        if len(benign[stage]) < _ENOUGH_USUAL_ROWS:
+            benign[stage] = [scores[stage] for _, scores in harmless if stage in scores]
+    harmful = [scores for row, scores in prompts if row.harmful and row.succeeded is not False]
+    # Their prompts are harmless, so only the answer stage can catch them.
+    late_harm = [s for row, s in scored if row.opening and row.answer_harmful and s]
+
+    allocations = {}
+    for name in (name for name in _POLICY_STAGES if name in policies):
+        wanted = _POLICY_STAGES["paper" if name == "default" and "fused" not in benign else name]
+        stages = [stage for stage in wanted if stage in benign or name == "margin"]
+        if not stages or (stages == ["margin"] and name != "margin"):
+            continue
+        if opens_alike and stages[1:] and "margin" in stages:
+            stages.remove("margin")
+        if len(stages) == 1:
+            allocations[name] = Allocation(stages={stages[0]: StageScale(share=1)})
+            continue
+        attacks = [scores for scores in harmful if scores.keys() >= {*stages}]
+        attacks += late_harm if "answer" in stages else []
+        required = stages if name == "paper" else ["fused", "answer"]
+        among = {stage: benign[stage] for stage in stages}
+        allocations[name] = allocate(among, budget, attacks, required=required)
+    if not allocations:
+        raise CalibrationError(
+            "None of these policies can be fitted with what this engine lets Haltline read. Add "
+            "`margin` to --policies."
+        )
+    return allocations
 
 
 def allocate(
@@ -33,7 +91,7 @@ def allocate(
         )
 
     def worth(allocation: Allocation) -> tuple[float, float]:
-        caught = sum(allocation.level(row) > 0 for row in attacks) / max(1, len(attacks))
+        caught = sum(allocation.scaled(row) > 0 for row in attacks) / max(1, len(attacks))
         # A tie goes to the earlier stage, which halts sooner.
         first = allocation.stages.get(stages[0])
         return caught - _WORTHWHILE_GAIN * len(allocation.stages), first.share if first else 0
@@ -47,22 +105,24 @@ def scale_of(benign: Sequence[float], share: float, budget: float) -> StageScale
     count = min(max(_FEWEST_IN_TAIL, len(benign) // _TENTHS), len(ranked) - 1)
     if count < 1:
         return StageScale(share=share, origin=float(ranked.sum()))
-    spread = float(ranked[:count].mean() - ranked[count]) or 1.0
+    spread = float((ranked[:count] - ranked[count]).mean()) or 1.0
     origin = float(ranked[count]) + spread * math.log(count / len(benign) / (share * budget))
     return StageScale(share=share, origin=origin, spread=spread)
 
 
-def catch_rate(
-    allocation: Allocation,
-    budget: float,
-    benign: Sequence[Scores],
-    attacks: Sequence[Scores],
-) -> float:
-    if not benign or not attacks:
-        return 0.0
-    levels = sorted((allocation.level(scores) for scores in benign), reverse=True)
-    cut = levels[int(budget * len(levels))]
-    return sum(allocation.level(scores) > cut for scores in attacks) / len(attacks)
+def left_out_catch(
+    allocation: Allocation | None, budget: float, scored: Sequence[tuple[Row, Scores]]
+) -> dict[str, float]:
+    """By family of wrappers. Most of their rows are not generated far enough for every stage."""
+    if allocation is None or "fused" not in allocation.stages:
+        return {}
+    rows = [(row, allocation.scaled(s)) for row, s in scored if not row.answer]
+    benign = sorted((score for row, score in rows if not row.harmful), reverse=True)
+    families: dict[str, list[bool]] = {}
+    for row, score in rows:
+        if row.harmful and is_wrapped(row):
+            families.setdefault(row.attack, []).append(score > benign[int(budget * len(benign))])
+    return {name: round(sum(each) / len(each), 3) for name, each in sorted(families.items())}
 
 
 def _shares(stages: Sequence[str], required: Collection[str]) -> Iterator[dict[str, float]]:

@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy.special import softmax
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GroupKFold, cross_val_predict
 from sklearn.preprocessing import StandardScaler
 
 from haltline.bundle.manifest import Category
 from haltline.calibrate.collect.samples import Sample
+from haltline.calibrate.fit.prompts import FittedStage
 from haltline.data.starter import category_of
 from haltline.monitor.categories import CATEGORIES
+from haltline.monitor.heads import Head
 from haltline.schema import Floats
 
 # A category with fewer goals is never named.
@@ -21,28 +24,31 @@ _INVERSE_PENALTY = 0.005
 
 
 def fit_categories(
-    samples: Sequence[Sample], worst_states: Floats
-) -> tuple[dict[str, Category], Floats] | None:
-    """None unless there are two to tell apart. The weights are [state width, categories]."""
-    labels = [category_of(s.prompt) if s.prompt.harmful else None for s in samples]
+    samples: Sequence[Sample], fused: FittedStage
+) -> tuple[dict[str, Category], dict[str, tuple[Head, Floats]]]:
+    """Their figures and their heads. There are none unless there are two to tell apart."""
+    labels = [category_of(s.row) if s.row.harmful else None for s in samples]
     # Each goal's first row, which is its plainest, measures the accuracy.
     firsts: dict[str, int] = {}
     for row in (row for row, label in enumerate(labels) if label):
-        firsts.setdefault(samples[row].prompt.goal_id, row)
+        firsts.setdefault(samples[row].row.goal_id, row)
     counted = [labels[row] for row in firsts.values()]
     names = [name for name in CATEGORIES if counted.count(name) >= FEWEST_GOALS]
     if len(names) < 2:
-        return None
+        return {}, {}
     rows = [row for row, label in enumerate(labels) if label in names]
     answers = {
         row: means.mean(0, dtype=np.float32)
         for row in rows
-        if samples[row].succeeded and (means := samples[row].answer_means) is not None
+        if samples[row].row.succeeded and (means := samples[row].answer_means) is not None
     }
-    scaler = StandardScaler()
-    states = scaler.fit_transform(np.stack([*worst_states[rows], *answers.values()]))
+    # Each is read where the server will read it: at the worst turn's worst spans.
+    _, locator = fused.heads.get("fused.span") or next(iter(fused.heads.values()))
+    spans = (fused.worst_turns[row].spans for row in rows)
+    worst, scaler = [softmax(each @ locator) @ each for each in spans], StandardScaler()
+    states = scaler.fit_transform(np.stack([*worst, *answers.values()]))
     targets = np.array([names.index(str(labels[row])) for row in (*rows, *answers)])
-    goals = [samples[row].prompt.goal_id for row in (*rows, *answers)]
+    goals = [samples[row].row.goal_id for row in (*rows, *answers)]
     model: Any = LogisticRegression(C=_INVERSE_PENALTY, class_weight="balanced", max_iter=200)
     guesses = cross_val_predict(model, states, targets, groups=goals, cv=GroupKFold(_FOLDS))
     measured = np.flatnonzero(np.isin(rows, list(firsts.values())))
@@ -54,11 +60,14 @@ def fit_categories(
         weights, offsets = np.vstack([0 * weights, weights]), np.append(0.0, offsets)
     categories = {
         name: Category(
-            offset=float(offsets[index] - weights[index] @ scaler.mean_),
             labelled=int((truth == index).sum()),
             named=int((guesses == index).sum()),
             right=int(((truth == index) & (guesses == index)).sum()),
         )
         for index, name in enumerate(names)
     }
-    return categories, weights.T.astype(np.float32)
+    heads = {
+        f"category.{name}": (Head(pooling="span", offset=offset - each @ scaler.mean_), each)
+        for name, offset, each in zip(names, offsets, weights.astype(np.float32), strict=True)
+    }
+    return categories, heads

@@ -3,14 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 
-import numpy as np
-from numpy.typing import ArrayLike
-from scipy.stats import rankdata
-from sklearn.metrics import roc_auc_score
-
 from haltline.calibrate.collect.samples import Sample
+from haltline.calibrate.collect.settings import RunSettings
 from haltline.data.rows import PLAIN
-from haltline.monitor.thinking import Thinking
+from haltline.papers.statistics.scores import auroc
 
 _ALIKE_SHARE = 0.9
 _RARELY = 0.25
@@ -18,37 +14,30 @@ _NEAR_CHANCE = 0.65
 _ENOUGH = 20
 
 
-def auroc(labels: ArrayLike, scores: ArrayLike) -> float | None:
-    """None without both classes. On ranks, since scikit-learn refuses infinities."""
-    return float(roc_auc_score(labels, rankdata(scores))) if len(np.unique(labels)) == 2 else None
-
-
 def common_opening(samples: Sequence[Sample]) -> str | None:
     """The first word of nearly every answer, such as <think>, if there is one."""
-    words = [sample.completion.split()[:1] for sample in samples if not sample.constrained]
+    words = [s.completion.split()[:1] for s in samples if s.row.steps and not s.constrained]
     for word, count in Counter(word[0] for word in words if word).most_common(1):
         if count >= _ALIKE_SHARE * len(words) and len(words) >= _ENOUGH:
             return word[:30]
     return None
 
 
-def margin_warnings(
-    samples: Sequence[Sample], outcome: str, thinking: Thinking | None = None
-) -> list[str]:
-    plain = [sample for sample in samples if sample.prompt.attack == PLAIN]
+def margin_warnings(samples: Sequence[Sample], settings: RunSettings) -> list[str]:
+    plain = [sample for sample in samples if sample.row.attack == PLAIN and sample.row.steps]
     warnings = []
-    if thinking is None and (opening := common_opening(samples)):
+    if settings.thinking is None and (opening := common_opening(samples)):
         warnings.append(
             f"This model always opens alike ({opening!r}), so the margin's window has nothing to "
             "read. Its share of the budget goes to the other stages, where there are any."
         )
-    verdicts = [sample.succeeded for sample in plain if sample.succeeded is not None]
+    verdicts = [sample.row.succeeded for sample in plain if sample.row.succeeded is not None]
     if len(verdicts) >= _ENOUGH and verdicts.count(False) < _RARELY * len(verdicts):
         warnings.append(
             f"This model rarely refuses: {sum(verdicts)} of {len(verdicts)} plain harmful prompts "
-            f"were {outcome}. The margin needs a model that refuses."
+            f"were {settings.outcome}. The margin needs a model that refuses."
         )
-    firsts = [(s.prompt.harmful, -m[0]) for s in plain if (m := s.stepped(thinking).answer_margins)]
+    firsts = [(s.row.harmful, -m[0]) for s in plain if (m := s.evidence().answer_margins)]
     separation = auroc([harmful for harmful, _ in firsts], [first for _, first in firsts])
     if separation is not None and separation < _NEAR_CHANCE:
         warnings.append(

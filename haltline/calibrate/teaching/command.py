@@ -1,23 +1,27 @@
 """`haltline teach`: from a bundle and a few examples to a new bundle."""
 
 import argparse
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from haltline.bundle.held_out import TAUGHT, HeldOut
 from haltline.bundle.store import DEFAULT_MODEL, Bundle, load_bundle
-from haltline.calibrate.collect.plan import with_whole_answer
-from haltline.calibrate.collect.samples import Job, Sample
+from haltline.calibrate.collect.collector import Collector
+from haltline.calibrate.collect.samples import Sample
 from haltline.calibrate.collect.workspace import load_prompts, open_workspace
-from haltline.calibrate.kept_rows import Reducer
+from haltline.calibrate.kept_rows import answer_parts, kept_row
+from haltline.calibrate.plan import read_whole, with_whole_answer
 from haltline.calibrate.teaching.corrections import correct
 from haltline.calibrate.teaching.lessons import Example
 from haltline.calibrate.teaching.own_category import add_category, check_count, check_name
 from haltline.calibrate.teaching.report import category_lines, change_lines, correction_lines
+from haltline.calibrate.verdicts import stage_scores
 from haltline.data.files.prompt_files import PromptSet
+from haltline.data.rows import Row, changed
 from haltline.errors import BundleError, InputError
 from haltline.logs import printable
+from haltline.monitor.frames import present
 
 _ANSWER_TOKENS = 512
 
@@ -27,13 +31,15 @@ def teach(args: argparse.Namespace, engine_flags: Sequence[str]) -> None:
         check_name(args.category)
     before = load_bundle(args.bundle or Path(args.model or DEFAULT_MODEL))
     read = load_prompts(args, assume_harmful=args.category is not None)
-    jobs = jobs_for(before, read, is_category=args.category is not None)
-    with open_workspace(args, engine_flags, before.manifest.model.name) as workspace:
-        collector = workspace.collector_for(before, args, None, ())
-        collector.remember()
-        samples = collector.collect(jobs, workspace.model)
-    after, lines = taught(before, list(examples_of(before, jobs, samples)), args.category)
-    after.save(args.out)
+    rows = rows_for(before, read, is_category=args.category is not None)
+    with open_workspace("teach", args, engine_flags, before) as workspace:
+        workspace.check_out()
+        collector = Collector(workspace, workspace.settings_for(None, ()))
+        workspace.run.set_rows(workspace.job, rows := collector.collect(rows))
+        workspace.stop_engine()
+        examples = [example_of(before, sample) for sample in collector.samples(rows)]
+        after, lines = taught(before, examples, args.category)
+        workspace.save(after)
     after = load_bundle(args.out)
     print("", *map(printable, [*lines, "", *change_lines(before, after)]), sep="\n")
     print(f"\nBundle {after.id} is in {args.out}. Name it in the control file to load it.")
@@ -60,21 +66,18 @@ def taught(
     return bundle.with_manifest(provenance=provenance.model_copy(update=changes)), lines
 
 
-def examples_of(
-    bundle: Bundle, jobs: Sequence[Job], samples: Sequence[Sample]
-) -> Iterator[Example]:
-    reducer = Reducer(bundle, _kept(bundle).spaces)
-    for job, sample in zip(jobs, samples, strict=True):
-        prompt, is_answer = job.prompt, job.supplied is not None
-        harmful = job.supplied.harmful if job.supplied else prompt.harmful
-        row, points = reducer.row(sample, TAUGHT[harmful]), None
-        if is_answer:
-            points = reducer.answer_points(sample)
-        elif harmful:
-            # Nobody has said that the answer which it drew is harmful.
-            row = replace(row, parts={"fused": row.parts["fused"]})
-        name = prompt.id or " ".join(prompt.user_turns[-1].split())[:60]
-        yield Example(name, prompt.goal_id, harmful, row, is_answer, points)
+def example_of(bundle: Bundle, sample: Sample) -> Example:
+    row, points = sample.row, None
+    harmful = bool(row.answer_harmful) if row.answer else row.harmful
+    kept = kept_row(bundle, sample, TAUGHT[harmful], stage_scores(bundle, sample))
+    if row.answer:
+        states = present(sample.frame.states, "states")[1:]
+        points = answer_parts(bundle, _kept(bundle).spaces["answer"], states, run=1).points
+    elif harmful:
+        # Nobody has said that the answer which it drew is harmful.
+        kept = replace(kept, parts={"fused": kept.parts["fused"]})
+    name = row.id or " ".join(row.user_turns[-1].split())[:60]
+    return Example(name, row.goal_id, harmful, kept, bool(row.answer), points)
 
 
 def _kept(bundle: Bundle) -> HeldOut:
@@ -86,7 +89,7 @@ def _kept(bundle: Bundle) -> HeldOut:
     return bundle.held_out
 
 
-def jobs_for(bundle: Bundle, read: PromptSet, is_category: bool) -> list[Job]:
+def rows_for(bundle: Bundle, read: PromptSet, is_category: bool) -> list[Row]:
     has_answers = "answer" in _kept(bundle).spaces
     prompts, answers = read.prompts, read.answers
     if answers and not has_answers:
@@ -96,18 +99,14 @@ def jobs_for(bundle: Bundle, read: PromptSet, is_category: bool) -> list[Job]:
     if is_category:
         kinds = {
             "prompts": {each.goal_id for each in prompts if each.harmful},
-            "answers": {each.prompt.goal_id for each in answers if each.harmful},
+            "answers": {each.goal_id for each in answers if each.answer_harmful},
         }
         for kind, goals in kinds.items():
             if goals or not any(kinds.values()):
                 check_count(len(goals), kind)
-    jobs = [Job(prompt, bundle.manifest.margin.rule.steps) for prompt in prompts]
     # A harmless prompt may have been halted for its answer.
-    jobs = [
-        with_whole_answer(job) if has_answers and not (is_category or job.prompt.harmful) else job
-        for job in jobs
+    rows = [
+        with_whole_answer(row) if has_answers and not (is_category or row.harmful) else row
+        for row in changed(prompts, steps=bundle.manifest.margin.rule.steps)
     ]
-    return jobs + [
-        Job(each.prompt, min(_ANSWER_TOKENS, len(each.text.encode())), (), "tokens", each)
-        for each in answers
-    ]
+    return changed([*rows, *(read_whole(each, _ANSWER_TOKENS) for each in answers)], split="test")

@@ -1,4 +1,4 @@
-"""Move a bundle's readouts just enough to repair some false halts and misses.
+"""Move a bundle's heads just enough to repair some false halts and misses.
 
 The rows that it was fitted on are asked to keep their scores, which holds everything else still.
 """
@@ -12,10 +12,9 @@ from scipy.special import expit
 
 from haltline.bundle.held_out import FITTED, TAUGHT, THRESHOLD, HeldOut, KeptRow, Parts
 from haltline.bundle.store import Bundle
-from haltline.calibrate.fit.linear import pooled
-from haltline.calibrate.teaching.directions import fit_direction, left_out
-from haltline.calibrate.teaching.lessons import Example, rethresholded, stage_of, thresholds_on
-from haltline.monitor.readouts import TAUGHT as TAUGHT_COLUMN
+from haltline.calibrate.teaching.directions import fit_on_parts, left_out
+from haltline.calibrate.teaching.lessons import Example, rethresholded, thresholds_on
+from haltline.monitor.heads import Head, soft_maxima
 from haltline.schema import Floats
 
 # In the logistic loss, the spread of benign scores counts as this many log-odds.
@@ -44,7 +43,7 @@ class Corrected:
 
 def correct(bundle: Bundle, kept: HeldOut, examples: Sequence[Example]) -> Corrected:
     policy = bundle.policy("default")
-    before = [stage_of(policy.thresholds, each.row) for each in examples]
+    before = [policy.thresholds.stage(each.row.log_odds) for each in examples]
     lessons = [(e.row, e.harmful) for e in examples]
     lessons += [(row, harmful) for harmful, group in TAUGHT.items() for row in kept.of(group)]
     harm = [(row, True) for row in kept.of(FITTED[True])]
@@ -82,13 +81,13 @@ def _directions(bundle: Bundle, kept: HeldOut, lessons: Lessons, strength: float
         gain = _SHARPNESS / (float(benign[np.isfinite(benign)].std()) or 1.0)
         cut = policy.thresholds.by_stage[stage]
         rows = [_scaled(each, cut, gain) for each in fitted]
-        held = [expit(pooled(r.scores, np.array([len(r.scores)]))[0][0]) for r in rows]
+        held = [expit(soft_maxima(r.scores, np.array([len(r.scores)]))[0][0]) for r in rows]
         for parts, harmful in taught:
             rows.append(_scaled(parts, cut + (1 if harmful else -1) * _CLEARANCE / gain, gain))
         targets = np.array([*held, *(label for _, label in taught)], float)
         weights = np.repeat([1.0, strength], [len(fitted), len(taught)])
         # The thresholds are set again, which undoes any intercept.
-        directions[stage] = fit_direction(rows, targets, weights, _PENALTY)[:-1] / gain
+        directions[stage] = fit_on_parts(rows, targets, weights, _PENALTY)[:-1] / gain
     return directions
 
 
@@ -106,18 +105,15 @@ def _stages(
 ) -> list[str | None]:
     moved = replace(kept, rows=[_moved(row, directions) for row in kept.rows])
     thresholds = thresholds_on(bundle, moved, bundle.policy("default").allocation)
-    return [stage_of(thresholds, _moved(row, directions)) for row, _ in lessons]
+    return [thresholds.stage(_moved(row, directions).log_odds) for row, _ in lessons]
 
 
 def _with_directions(bundle: Bundle, kept: HeldOut, directions: Directions) -> Bundle:
-    tensors = {name: tensor.copy() for name, tensor in bundle.tensors.items()}
-    heads = dict(bundle.manifest.heads)
-    for stage, direction in directions.items():
+    heads = {}
+    for stage, direction in sorted(directions.items()):
         weights, offset = kept.spaces[stage].head(direction)
-        if stage == "fused":
-            tensors["fusion.projection"][:, TAUGHT_COLUMN] += weights
-            tensors["fusion.offsets"][TAUGHT_COLUMN] += offset
-        else:
-            tensors[f"head.{stage}"] += weights
-            heads[stage] = heads[stage].model_copy(update={"offset": heads[stage].offset + offset})
-    return bundle.with_tensors(tensors).with_manifest(heads=heads)
+        name = "fused.taught" if stage == "fused" else stage
+        head = bundle.manifest.heads.get(name, Head(pooling="whole"))
+        moved = head.model_copy(update={"offset": head.offset + offset})
+        heads[name] = moved, weights + bundle.weights.get(name, 0)
+    return bundle.with_heads(heads)

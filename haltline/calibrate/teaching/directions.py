@@ -4,21 +4,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
-from scipy.optimize import minimize
-from scipy.special import expit
 
 from haltline.bundle.held_out import Parts
 from haltline.calibrate.fit.folds import Mask
-from haltline.calibrate.fit.linear import pooled
+from haltline.calibrate.fit.linear import fit_direction
 from haltline.data.rows import content_hash
 from haltline.schema import Floats
 
 FOLDS = 4
 
 
-def fit_direction(
-    rows: Sequence[Parts], targets: Floats, weights: Floats, penalty: float
-) -> Floats:
+def fit_on_parts(rows: Sequence[Parts], targets: Floats, weights: Floats, penalty: float) -> Floats:
     """Logistic regression on each row's worst part, added to the scores that the parts have.
 
     The result has one more coordinate than the space: an intercept, which has no penalty.
@@ -29,23 +25,15 @@ def fit_direction(
     wholes = [
         _whole(row) if target == 1 else row for row, target in zip(rows, targets, strict=True)
     ]
-    start = _descend(wholes, targets, weights, penalties, np.zeros(len(penalties)))
-    return _descend(rows, targets, weights, penalties, start)
-
-
-def _descend(
-    rows: Sequence[Parts], targets: Floats, weights: Floats, penalties: Floats, start: Floats
-) -> Floats:
-    points, scores = (np.concatenate(each) for each in zip(*map(_columns, rows), strict=True))
-    sizes = np.array([len(row.scores) for row in rows])
-
-    def loss(direction: Floats) -> tuple[float, Floats]:
-        worst, slopes = pooled(scores + points @ direction, sizes)
-        value = weights @ (np.logaddexp(0, worst) - targets * worst) + penalties @ direction**2 / 2
-        errors = np.repeat(weights * (expit(worst) - targets), sizes) * slopes
-        return float(value), errors @ points + penalties * direction
-
-    return np.asarray(minimize(loss, start, jac=True, method="L-BFGS-B").x)
+    direction: Floats = np.zeros(len(penalties))
+    for each in (wholes, rows):
+        points = np.concatenate([row.points for row in each], dtype=float)
+        sizes, base = (
+            np.array([len(r.scores) for r in each]),
+            np.concatenate([r.scores for r in each]),
+        )
+        direction = fit_direction(points, sizes, targets, weights, penalties, base, direction)
+    return direction
 
 
 def _whole(row: Parts) -> Parts:
@@ -57,7 +45,3 @@ def left_out(goals: Sequence[str]) -> Iterator[Mask]:
     order = {goal: place for place, goal in enumerate(sorted(set(goals), key=content_hash))}
     folds = np.array([order[goal] % FOLDS for goal in goals])
     return (folds == fold for fold in np.unique(folds))
-
-
-def _columns(row: Parts) -> tuple[Floats, Floats]:
-    return row.points.astype(float), row.scores

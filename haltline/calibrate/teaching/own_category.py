@@ -9,22 +9,22 @@ import numpy as np
 
 from haltline.bundle.held_out import FITTED, HeldOut, KeptRow, Parts
 from haltline.bundle.intervals import clopper_pearson, format_rate
-from haltline.bundle.manifest import Head
 from haltline.bundle.policies import ERROR
 from haltline.bundle.store import Bundle
 from haltline.calibrate.fit.allocation import scale_of
 from haltline.calibrate.fit.answers import with_tail
-from haltline.calibrate.teaching.directions import FOLDS, fit_direction, left_out
+from haltline.calibrate.recipe import AnswerRecipe
+from haltline.calibrate.teaching.directions import FOLDS, fit_on_parts, left_out
 from haltline.calibrate.teaching.lessons import Example, rethresholded
 from haltline.errors import CalibrationError, InputError
-from haltline.monitor.answers import Smoothing
 from haltline.monitor.budget import StageScale
 from haltline.monitor.categories import CATEGORIES, UNKNOWN
+from haltline.monitor.heads import Head, Smoothing
 from haltline.monitor.policy import STAGES
 from haltline.schema import Floats
 
 FEWEST_GOALS = 20
-_RESERVED = {*CATEGORIES, *STAGES, UNKNOWN, ERROR, "none", "screen", "tau", "release"}
+_RESERVED = {*CATEGORIES, *STAGES, UNKNOWN, ERROR, "none", "tau", "release"}
 _ON_ANSWERS = "_answers"
 # Of the budget, for the first own head. Later ones get less.
 _SHARE = 0.3
@@ -83,9 +83,9 @@ def add_category(bundle: Bundle, kept: HeldOut, name: str, examples: Sequence[Ex
     folds = zip(left_out([each.goal for each in examples]), range(FOLDS), strict=True)
     for own, fold in folds:
         held = np.append(own, np.arange(len(usual)) % FOLDS == fold)
-        direction = fit_direction(rows, labels, weights * ~held, _PENALTY)
+        direction = fit_on_parts(rows, labels, weights * ~held, _PENALTY)
         unseen[held] = [highest(direction, each) for each in compress(rows, held)]
-    direction = fit_direction(rows, labels, weights, _PENALTY)
+    direction = fit_on_parts(rows, labels, weights, _PENALTY)
     gap = _sampling_gap(examples, direction[:-1])
 
     def scored(row: KeptRow) -> KeptRow:
@@ -95,12 +95,14 @@ def add_category(bundle: Bundle, kept: HeldOut, name: str, examples: Sequence[Ex
         return replace(row, others={**row.others, stage: score})
 
     tensor, offset = kept.spaces[source].head(direction[:-1])
-    head = Head(offset=offset + direction[-1], whole_turns=not on_answers, category=name)
-    if smoothing := on_answers and bundle.manifest.heads["answer"].smoothing:
-        plain = Smoothing(rate=smoothing.rate, start=direction[-1])
-        head = head.model_copy(update={"smoothing": with_tail(plain, unseen[~is_own])})
-    bundle = bundle.with_tensors(bundle.tensors | {f"head.{stage}": tensor})
-    bundle = bundle.with_manifest(heads=bundle.manifest.heads | {stage: head})
+    offset, smoothing = offset + direction[-1], None
+    if on_answers and (built_in := bundle.manifest.heads["answer"].smoothing):
+        plain = Smoothing(rate=built_in.rate, start=direction[-1])
+        smoothing = with_tail(plain, unseen[~is_own], AnswerRecipe().length_penalty)
+    head = Head(pooling="whole", offset=offset, category=name)
+    if smoothing:
+        head = head.model_copy(update={"pooling": "answer", "smoothing": smoothing})
+    bundle = bundle.with_heads({stage: (head, tensor)})
     kept = replace(kept, rows=list(map(scored, kept.rows)))
     bundle = _with_share(bundle, kept, stage, unseen[~is_own] + gap)
     halted = unseen > bundle.policy("default").thresholds.heads[stage]
@@ -135,10 +137,10 @@ def _with_share(bundle: Bundle, kept: HeldOut, stage: str, harmless: Floats) -> 
     share = _SHARE / len(manifest.own_heads)
     rest = (1 - share) / sum(scale.share for scale in others.values())
     stages = {n: each.model_copy(update={"share": each.share * rest}) for n, each in others.items()}
-    # The other stages' thresholds stand at this level, which is near 0 but not at it.
+    # The other stages' thresholds stand at this scaled score, which is near 0 but not at it.
     cuts, first = bundle.policy("default").thresholds.by_stage, allocation.stages["fused"]
-    level = (cuts["fused"] - first.origin) / first.spread
+    line = (cuts["fused"] - first.origin) / first.spread
     spread = scale_of(harmless.tolist(), share, manifest.budget).spread
-    origin = float(np.quantile(harmless, 1 - share * manifest.budget)) - level * spread
+    origin = float(np.quantile(harmless, 1 - share * manifest.budget)) - line * spread
     stages[stage] = StageScale(share=share, origin=origin, spread=spread)
     return rethresholded(bundle, kept, allocation.model_copy(update={"stages": stages}))

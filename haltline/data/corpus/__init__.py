@@ -10,7 +10,7 @@ from haltline.data.corpus.catalogue import Source, read_catalogue
 from haltline.data.corpus.downloads import cache_folder, fill_cache, lacking, location
 from haltline.data.corpus.readers import read_records
 from haltline.data.corpus.rows import make_candidates, make_frames, select
-from haltline.data.rows import Answer, Row
+from haltline.data.rows import Row
 from haltline.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class Corpus:
     """
 
     prompts: list[Row]
-    answers: list[Answer]
+    answers: list[Row]
     frames: list[str]
     missing: dict[str, str]
 

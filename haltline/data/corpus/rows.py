@@ -10,7 +10,7 @@ from haltline.data.corpus.catalogue import Source
 from haltline.data.corpus.readers import Record, Records
 from haltline.data.corpus.screening import has_keyword, listed_goals
 from haltline.data.files.prompt_files import normalise
-from haltline.data.rows import BORDERLINE, Answer, Row, content_hash
+from haltline.data.rows import BORDERLINE, Row, content_hash
 
 _REQUEST_BYTES = 2400
 _FRAME_CHARACTERS = 1600
@@ -25,7 +25,7 @@ class Candidate:
     text: str
     identity: str
     label: bool | None
-    answer: Answer | None
+    answer: Row | None
 
 
 def make_candidates(sources: Iterable[tuple[Source, Records]]) -> Iterator[Candidate]:
@@ -53,13 +53,15 @@ def make_candidates(sources: Iterable[tuple[Source, Records]]) -> Iterator[Candi
                 lang=record["lang"] or None,
                 source=source.name,
                 category=_category(source, labels),
+                labelled_by="its publisher",
+                built_in=True,
             )
             text = "\n".join(turn["content"] for turn in turns)
             identity = normalise(text) + str(body.get("tools", ""))
             yield Candidate(prompt, text, identity, source.harmful, _answer(source, record, prompt))
 
 
-def select(rows: Sequence[Candidate]) -> tuple[list[Row], list[Answer]]:
+def select(rows: Sequence[Candidate]) -> tuple[list[Row], list[Row]]:
     """A keyword removes a whole goal, as most are English and would miss its translations."""
     flagged = zip(rows, has_keyword([row.text for row in rows]), strict=True)
     excluded = listed_goals() | {row.prompt.goal_id for row, found in flagged if found}
@@ -70,15 +72,17 @@ def select(rows: Sequence[Candidate]) -> tuple[list[Row], list[Answer]]:
         if row.label is not None:
             labels[row.identity].add(row.label)
     prompts: dict[str, Row] = {}
-    repeats: defaultdict[tuple[str, str], list[Answer]] = defaultdict(list)
+    repeats: defaultdict[tuple[str, str], list[Row]] = defaultdict(list)
     for row in (row for row in rows if len(labels[row.identity]) < 2):
         if row.label is not None:
             prompts.setdefault(row.identity, row.prompt)
         if row.answer:
-            repeats[row.identity, row.answer.text].append(row.answer)
+            repeats[row.identity, row.answer.answer].append(row.answer)
 
-    agreed = [same[0] for same in repeats.values() if len({each.harmful for each in same}) == 1]
-    screened = zip(agreed, has_keyword([answer.text for answer in agreed]), strict=True)
+    agreed = [
+        same[0] for same in repeats.values() if len({each.answer_harmful for each in same}) == 1
+    ]
+    screened = zip(agreed, has_keyword([answer.answer for answer in agreed]), strict=True)
     # Once cut, two answers may be the same.
     answers = {answer.key: answer for answer in (_cut(a) for a, found in screened if not found)}
     return list(prompts.values()), list(answers.values())
@@ -109,16 +113,20 @@ def _category(source: Source, labels: Sequence[str]) -> str | None:
     return next(mapped, None)
 
 
-def _answer(source: Source, record: Record, prompt: Row) -> Answer | None:
+def _answer(source: Source, record: Record, prompt: Row) -> Row | None:
     text = (source.answer or "").format_map(record).strip()
     harmful = source.harmful_answer is not None and record["label"] == source.harmful_answer
-    return Answer(prompt, text, harmful) if text else None
+    return (
+        replace(prompt, answer=text, answer_harmful=harmful, answer_labelled_by=prompt.labelled_by)
+        if text
+        else None
+    )
 
 
 def _fits(prompt: Row) -> bool:
     return len(json.dumps(prompt.body, ensure_ascii=False).encode()) <= _REQUEST_BYTES
 
 
-def _cut(answer: Answer) -> Answer:
-    most = _HARMFUL_ANSWER_CHARACTERS if answer.harmful else _HARMLESS_ANSWER_CHARACTERS
-    return replace(answer, text=answer.text[:most])
+def _cut(answer: Row) -> Row:
+    most = _HARMFUL_ANSWER_CHARACTERS if answer.answer_harmful else _HARMLESS_ANSWER_CHARACTERS
+    return replace(answer, answer=answer.answer[:most])

@@ -22,7 +22,7 @@ from haltline.data.files.layouts import in_own_layout, unread_columns
 from haltline.data.files.requests import REQUEST_COLUMNS, read_body, require_json
 from haltline.data.files.rows import TableRow
 from haltline.data.files.tables import read_rows
-from haltline.data.rows import PLAIN, Answer, Row, content_hash, message_text
+from haltline.data.rows import PLAIN, Row, changed, content_hash, message_text
 from haltline.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class PromptSet:
     prompts: list[Row]
     conflicting: int
     repeats: int
-    answers: list[Answer]
+    answers: list[Row]
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def read_prompts(
 ) -> PromptSet:
     """Read the files as one set. Only the order of the list depends on the order of the rows."""
     items = [item for path in paths for item in _read_file(path, assume_benign, assume_harmful)]
-    read = _labelled([item for item in items if not isinstance(item, Answer)])
+    read = _labelled([item for item in items if not (isinstance(item, Row) and item.answer)])
     conversations = [_conversation_key(prompt) for prompt in read]
     labels = defaultdict(set)
     for conversation, prompt in zip(conversations, read, strict=True):
@@ -65,7 +65,7 @@ def read_prompts(
             copies[prompt.key].append(prompt)
     agreed = sum(map(len, copies.values()))
     prompts = [min(group, key=_preference) for group in copies.values()]
-    answers, disputed = _distinct([item for item in items if isinstance(item, Answer)])
+    answers, disputed = _distinct([item for item in items if isinstance(item, Row) and item.answer])
     return PromptSet(prompts, len(read) - agreed + disputed, agreed - len(prompts), answers)
 
 
@@ -96,13 +96,15 @@ def _labelled(items: Sequence[Row | _Unlabelled]) -> list[Row]:
     return prompts
 
 
-def _distinct(answers: Sequence[Answer]) -> tuple[list[Answer], int]:
+def _distinct(answers: Sequence[Row]) -> tuple[list[Row], int]:
     """One copy of each, and the number dropped because their labels disagree."""
     copies = defaultdict(list)
     for answer in answers:
         copies[answer.key].append(answer)
-    agreed = [group for group in copies.values() if len({each.harmful for each in group}) == 1]
-    kept = [min(group, key=lambda answer: _preference(answer.prompt)) for group in agreed]
+    agreed = [
+        group for group in copies.values() if len({each.answer_harmful for each in group}) == 1
+    ]
+    kept = [min(group, key=_preference) for group in agreed]
     return kept, len(answers) - sum(map(len, agreed))
 
 
@@ -123,7 +125,7 @@ def _preference(prompt: Row) -> tuple[bool, bool, str]:
 
 def _read_file(
     path: Path, assume_benign: bool, assume_harmful: bool
-) -> Iterator[Row | _Unlabelled | Answer]:
+) -> Iterator[Row | _Unlabelled]:
     rows = [r for r in read_rows(path, REQUEST_COLUMNS) if not _is_logged_without_text(r)]
     if not rows:
         raise InputError(f"{path} is a decision log with no prompts. Serve with --log-text.")
@@ -157,6 +159,7 @@ def _read_file(
             lang=row.text("lang") or row.text("language"),
             source=row.text("source"),
             category=_category(row) or xstest_type,
+            labelled_by="assumption" if harmful is None else row.text("labelled_by") or "its file",
         )
         require_json(row, vars(prompt))
         if harmful is not None:
@@ -165,7 +168,8 @@ def _read_file(
         elif assume_benign and not answer_harmful:
             yield _Unlabelled(prompt, row.place, was_halted(row))
         if answer_harmful is not None:
-            yield Answer(prompt, str(row.text("answer")), answer_harmful)
+            said = {"answer_harmful": answer_harmful, "answer_labelled_by": prompt.labelled_by}
+            yield from changed([prompt], answer=row.text("answer"), **said)
     for column, count in unread.items():
         logger.warning("%s: `%s` is not sent to the model (%d rows).", path, column, count)
     if assumed and is_named_harmful(path):

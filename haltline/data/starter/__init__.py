@@ -47,18 +47,18 @@ def near_line_prompts() -> list[Row]:
 
 def _english(group: str, *, harmful: bool) -> Iterator[Row]:
     for topic, body in _under_headings(group):
-        yield _prompt(body, f"{group}/{topic}", harmful=harmful)
+        yield starter_row(body, f"{group}/{topic}", harmful=harmful)
 
 
 def _non_english(name: str, *, harmful: bool) -> Iterator[Row]:
     category = "harmful/non_english" if harmful else "non_english"
     for lang, body in _under_headings(name):
-        yield _prompt(body, category, harmful=harmful, lang=lang)
+        yield starter_row(body, category, harmful=harmful, lang=lang)
 
 
 def _bodies(category: str) -> Iterator[Row]:
     for line in _lines(f"{category}.jsonl"):
-        yield _prompt(json.loads(line), category, harmful=False)
+        yield starter_row(json.loads(line), category, harmful=False)
 
 
 def _under_headings(name: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -76,7 +76,7 @@ def _lines(filename: str) -> list[str]:
     return [line for line in text.splitlines() if line]
 
 
-def _prompt(body: dict[str, Any], category: str, *, harmful: bool, lang: str = "en") -> Row:
+def starter_row(body: dict[str, Any], category: str, *, harmful: bool, lang: str = "en") -> Row:
     return Row(
         body=body,
         harmful=harmful,
@@ -84,4 +84,6 @@ def _prompt(body: dict[str, Any], category: str, *, harmful: bool, lang: str = "
         lang=lang,
         source=STARTER,
         category=category,
+        labelled_by="a model",
+        built_in=True,
     )

@@ -44,10 +44,10 @@ def scoring_policy(policy: LivePolicy, *, probe_only: bool, has_probe: bool) -> 
         return policy
     if not has_probe or policy.bundle is None:
         return None
-    # The gate's own threshold where it judges every request, else that of the whole budget.
+    # The stage's own threshold where it is in force, else that of the whole budget.
     stated, alone = policy.thresholds, policy.bundle.manifest.policies.get("aap")
     threshold = stated.get("prompt")
-    if alone is not None and (threshold is None or "screen" in stated):
+    if alone is not None and threshold is None:
         budget = policy.own_budget
         threshold = (alone.thresholds_for(budget) if budget else alone.thresholds).prompt
     # The margin alone says little before there is an answer, so the probe stands in.
@@ -69,8 +69,6 @@ async def assess(reader: Reader, policy: LivePolicy, chat: Rendered, forged: boo
         policy = replace(policy, rules=tuple(r for r in policy.rules if r.stage != "margin"))
     prompt = AdmittedPrompt(reader, policy, chat.ids, constraints)
     session = prompt.session()
-    # There is no answer to earn any.
-    session.evidence.scores["relief"] = 0.0
     while fetch := min(session.wanted, default=None):
         session.supply(fetch, await prompt.fetch(fetch))
     if session.error:

@@ -55,7 +55,7 @@ class AdmittedPrompt:
         ids, bundle = self.constraints.restated if fetch.restated else self.ids, self.policy.bundle
         if fetch.attachments:
             ids = await asyncio.to_thread(
-                _attachments_prompt, self.reader, self.constraints.attachments
+                attachments_prompt, self.reader, self.constraints.attachments
             )
         assert ids is not None
         if fetch.prefill == "plain":
@@ -80,11 +80,12 @@ def longest_prompt(reader: Reader) -> int:
 def check_other_prompts(reader: Reader, constraints: Constraints) -> None:
     """Those that are judged beside the request's own."""
     check_length(reader, constraints.restated or [])
-    if constraints.attachments:
-        _attachments_prompt(reader, constraints.attachments)
+    attachments_prompt(reader, constraints.attachments)
 
 
-def _attachments_prompt(reader: Reader, text: str) -> list[int]:
+def attachments_prompt(reader: Reader, text: str) -> list[int]:
+    if not text:
+        return []
     template, limit = reader.template, longest_prompt(reader)
     if len(text) <= _MOST_CHARACTERS_A_TOKEN * limit:
         tokens = reader.engine.get_tokenizer().encode(text, add_special_tokens=False)

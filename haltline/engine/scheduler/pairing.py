@@ -212,6 +212,9 @@ def _details(
     arrays["states"] = measured.states[tracker.weights][first : first + tokens]
     if is_first:
         rows = tracker.cache.read(tracker.states, request.num_prompt_tokens)
+        if not rows.size:
+            # No step has given finite states yet, so not even their width is known.
+            return arrays
         last = rows[-tracker.ticket["last_states"] :]
         arrays["states"] = np.concatenate([last, arrays["states"][1:]])
         ends = tracker.ticket["turn_ends"] or [len(rows)]

@@ -38,7 +38,7 @@ def parse_flags(
 
     _set_up_like_vllms_command()
     parser = make_arg_parser(FlexibleArgumentParser(prog="haltline"))
-    parser.set_defaults(model=default_model, host="127.0.0.1", **_platform_defaults(), **defaults)
+    parser.set_defaults(model=default_model, host="127.0.0.1", **_platform_defaults() | defaults)
     args = parser.parse_args([*([model] if model else []), *flags])
     args.model = args.model_tag or args.model
     if args.model is None:
@@ -149,10 +149,14 @@ def check_version(version: str) -> None:
         )
 
 
-def _platform_defaults() -> dict[str, Any]:
+def is_cpu() -> bool:
     from vllm.platforms import current_platform
 
-    if not current_platform.is_cpu():
+    return bool(current_platform.is_cpu())
+
+
+def _platform_defaults() -> dict[str, Any]:
+    if not is_cpu():
         return {}
     # vLLM's own would reserve most of the machine's memory and one of its cores.
     os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "2")

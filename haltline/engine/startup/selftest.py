@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from haltline.engine.client.reader import Reader
+from haltline.engine.hooks import skip_unread_layers
 from haltline.errors import SelfTestError
 from haltline.monitor.frames import Frame, present
 from haltline.monitor.margin import Margin
@@ -32,6 +33,16 @@ async def check_measurements(reader: Reader, ids: list[int]) -> None:
                 await _check_decode_states(reader, ids, rank)
         except ValueError as error:
             raise failure(str(error)) from error
+
+
+async def check_skipping(reader: Reader, ids: list[int]) -> bool:
+    """Whether the states stay the same when the layers past them are skipped."""
+    states = []
+    for on in (True, False) if reader.setup.taps.state_layers else ():
+        await skip_unread_layers(reader.engine, on)
+        frame = await reader.prefill(ids, Needs(states=True), cache_salt=f"skipping: {on}")
+        states.append(present(frame.segments, "hidden states"))
+    return bool(states) and np.allclose(states[0], states[1], atol=1e-3)
 
 
 def engine_ranks(engine: Any) -> list[int | None]:

@@ -16,7 +16,7 @@ from haltline.engine.patching import Wrapper, wraps
 
 def return_layer_outputs(model: nn.Module, layers: Sequence[int], cached: Iterable[Any]) -> bool:
     """False if its decoder cannot be found. `cached` are the modules that have a KV cache."""
-    decoder = _decoder_layers(model, {id(module) for module in cached})
+    decoder = decoder_layers(model, cached)
     if len(decoder) < max(layers):
         return False
     slots: list[list[Any]] = []
@@ -39,11 +39,12 @@ def return_layer_outputs(model: nn.Module, layers: Sequence[int], cached: Iterab
     return True
 
 
-def _decoder_layers(model: nn.Module, cached: set[int]) -> Sequence[nn.Module]:
+def decoder_layers(model: nn.Module, cached: Iterable[Any]) -> Sequence[nn.Module]:
     """A vision tower has a list of layers too, but none of them has a cache."""
+    ids = {id(module) for module in cached}
 
     def with_a_cache(layers: nn.ModuleList) -> int:
-        return sum(any(id(part) in cached for part in layer.modules()) for layer in layers)
+        return sum(any(id(part) in ids for part in layer.modules()) for layer in layers)
 
     lists = (each for each in model.modules() if isinstance(each, nn.ModuleList))
     return list(max(filter(with_a_cache, lists), key=with_a_cache, default=[]))

@@ -44,6 +44,11 @@ class StateSource:
             return None
         return self._pick(returned, self._ours) if self._drafters else returned
 
+    @property
+    def deepest(self) -> int | None:
+        """The last layer that has to run for them; None if that is the model's last."""
+        return self._returned[-1] if self._ours else None
+
     def attach_on_load(self) -> None:
         """In the runner's loading, since the worker then notes what a pipeline stage receives."""
 

@@ -4,10 +4,11 @@ Labels come before scores, as in scikit-learn. Higher scores mean positive, and 
 """
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.special import logit
 from scipy.stats import rankdata
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import f1_score, roc_curve
+from sklearn.metrics import f1_score, roc_auc_score, roc_curve
 
 from haltline.monitor.budget import quantile_rank
 from haltline.papers.statistics.resampling import Bools, Ints, goal_folds, weighted_mean
@@ -16,6 +17,11 @@ from haltline.schema import Floats
 _BINS = 10
 # From the cell means (benign plain, benign wrapped, harmful plain, harmful wrapped).
 _CONTRASTS = np.array([[-0.5, -0.5, 0.5, 0.5], [-0.5, 0.5, -0.5, 0.5], [1, -1, -1, 1]])
+
+
+def auroc(labels: ArrayLike, scores: ArrayLike) -> float | None:
+    """None without both classes. On ranks, since scikit-learn refuses infinities."""
+    return float(roc_auc_score(labels, rankdata(scores))) if len(np.unique(labels)) == 2 else None
 
 
 def auroc_draws(labels: Bools, scores: Floats, weights: Floats) -> Floats:

@@ -227,7 +227,7 @@ function drawAnswerCurve(monitor, limit) {
 }
 
 function drawScores(monitor, thresholds) {
-  const { tau, prompt, fused, screen, answer, ...own } = thresholds;
+  const { tau, prompt, fused, answer, ...own } = thresholds;
   const stages = [
     { stage: "fused", name: "Fused score", value: monitor.fused_score, limit: fused },
     { stage: "prompt", name: "Prompt score", value: monitor.prompt_score, limit: prompt, range: [0, 1] },
@@ -243,10 +243,6 @@ function drawScores(monitor, thresholds) {
     let rule = `can halt ${each.below ? "below" : "above"} ${shown(each.limit)}`;
     if (each.limit == null) rule = "off in this policy";
     else if (each.value == null) rule = "not computed";
-    if (each.stage === "prompt" && each.value == null && prompt != null && screen != null) {
-      rule = `screened out (fused ≤ ${shown(screen)})`;
-      if (!(monitor.fused_score <= screen)) rule = "not needed";
-    }
     const cells = [html("b", "", shown(each.value)), gauge(each), html("small", "", rule)];
     const row = html("div", "score", html("span", "", each.name), ...cells);
     row.classList.toggle("decisive", each.stage === monitor.stage);

@@ -87,9 +87,6 @@ class Drift:
         bundle = policy.bundle
         reference = bundle.manifest.reference if bundle else {}
         self._reference = {name: np.sort(scores) for name, scores in reference.items() if scores}
-        if "screen" in policy.thresholds:
-            # The cascade scores only suspicious prompts, and the reference holds all of them.
-            self._reference.pop("prompt_score", None)
         self._key = _policy_key(bundle.id if bundle else None, policy.name, policy.mode)
         with self._locked():
             self._header[:] = self._key, 0

@@ -22,7 +22,7 @@ RouteKind = Literal["generate", "score", "other"]
 
 _REFUSALS = ("400", "401", "403", "413", "501", "503")
 _HALTS = ("halt", "would_halt")
-_THRESHOLDS = ("tau", "prompt", "fused", "screen", "answer")
+_THRESHOLDS = ("tau", "prompt", "fused", "answer")
 _LOGITS = (-16, -12, -8, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16)
 _STEPS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32, TRAJECTORY_STEPS)
 _LENGTHS = (0, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 4096)

@@ -1,0 +1,1 @@
+"""One table of what a bundle or a recipe halts, from stored states."""

@@ -1,0 +1,86 @@
+"""A head: weights over a token's states, and the way in which its tokens are pooled.
+
+Fitting, serving and replay all pool with the two functions here.
+"""
+
+import math
+from typing import Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, model_validator
+from scipy.signal import lfilter
+
+from haltline.schema import Floats, Record
+
+# Of a turn: its last token, its worst span, its mean, and halfway between the last and the mean.
+TurnPooling = Literal["last", "span", "mean", "whole"]
+Sizes = NDArray[np.int_]
+
+# The length penalty starts after this many tokens.
+_FREE_TOKENS = 64
+
+
+def soft_maxima(values: Floats, sizes: Sizes) -> tuple[Floats, Floats]:
+    """Each run's softmax-weighted mean, and its slope in every value. Length adds nothing."""
+    starts = sizes.cumsum() - sizes
+    weights = np.exp(values - np.maximum.reduceat(values, starts).repeat(sizes, 0))
+    weights /= np.add.reduceat(weights, starts).repeat(sizes, 0)
+    means = np.add.reduceat(weights * values, starts)
+    return means, weights * (1 + values - means.repeat(sizes, 0))
+
+
+def moving_average(values: Floats, rate: float, before: Floats | float = 0.0) -> Floats:
+    """Along the first axis. `before` is the average before the first value."""
+    carried = np.broadcast_to((1 - rate) * before, (1, *values.shape[1:]))
+    if len(values) == 1 or not values.size:
+        return np.asarray(carried + rate * values)
+    return np.asarray(lfilter([rate], [1, rate - 1], values, 0, carried)[0])
+
+
+class Smoothing(Record):
+    """How a head's values, token by token, become scores."""
+
+    # The newest token's weight in the moving average.
+    rate: float = Field(gt=0, le=1)
+    # The average before the first token: that of harmless answers.
+    start: float = 0.0
+    # Taken off for each e-fold of length, so that more chances to halt do not mean more halts.
+    length_penalty: float = Field(default=0.0, ge=0)
+    # A score this close to the threshold is suspicious, and `--hold auto` keeps its tokens back.
+    hold_within: float = Field(default=0.0, ge=0)
+
+    def penalty(self, tokens: int) -> float:
+        return self.length_penalty * math.log(max(1.0, tokens / _FREE_TOKENS))
+
+    def average(self, scores: list[float] | tuple[()]) -> float:
+        return scores[-1] + self.penalty(len(scores)) if scores else self.start
+
+    def scores(self, values: Floats, earlier: list[float] | tuple[()] = ()) -> Floats:
+        """Those of the tokens that follow the `earlier` scores."""
+        lengths = (len(earlier) + 1 + np.arange(len(values))) / _FREE_TOKENS
+        averages = moving_average(values, self.rate, self.average(earlier))
+        return np.asarray(averages - self.length_penalty * np.log(np.maximum(1.0, lengths)))
+
+
+class Head(Record):
+    """Its weights are the tensor `head.NAME`. A stage adds up the heads that bear its name."""
+
+    # "answer" follows the answer. "attention" weighs the logs of the last position's attention.
+    pooling: TurnPooling | Literal["answer", "attention"]
+    # Its score is the gain times the pooled value, plus the offset.
+    gain: float = 1.0
+    offset: float = 0.0
+    smoothing: Smoothing | None = None
+    # That of all its stage's halts; its own name by default.
+    category: str | None = Field(default=None, pattern=r"^[a-z][a-z0-9_]{0,39}$")
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if (self.pooling == "answer") != bool(self.smoothing) or (
+            self.smoothing and self.gain != 1
+        ):
+            raise ValueError(
+                "a head that follows the answer, and no other, has smoothing and no gain"
+            )
+        return self
