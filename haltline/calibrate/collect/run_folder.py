@@ -34,7 +34,8 @@ class RunFolder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         with self._explained():
-            folder.mkdir(parents=True, exist_ok=True)
+            # It holds users' prompts, and answers to harmful ones.
+            folder.mkdir(0o700, parents=True, exist_ok=True)
             self._database = sqlite3.connect(folder / "records.sqlite", timeout=30)
             upgrade_run_folder(self._database, _TABLES, f"The run folder {folder}")
 
