@@ -10,13 +10,13 @@ from haltline import __version__
 from haltline.calibrate.options import (
     add_audit_arguments,
     add_calibrate_arguments,
+    add_gate_arguments,
     add_scorecard_arguments,
     add_teach_arguments,
 )
 from haltline.check.options import add_check_arguments
 from haltline.errors import HaltlineError
 from haltline.logs import configure_logging
-from haltline.report.gate import add_gate_arguments
 from haltline.report.replay import add_replay_arguments, replay
 from haltline.report.why import add_why_arguments, why
 from haltline.server.options import add_serve_arguments

@@ -1,7 +1,8 @@
 """The flags of `haltline calibrate`, `scorecard`, `audit` and `teach`."""
 
 import argparse
-import math
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from haltline.bundle.margin_options import add_margin_arguments, positive_integer
@@ -13,18 +14,26 @@ from haltline.probes.channels import CHANNELS
 DEFAULT_BUDGET, DEFAULT_GOALS = 0.01, 1000
 
 
-def budget(text: str) -> float:
-    value = _number(text)
-    if not 0 < value < 1:
-        raise argparse.ArgumentTypeError(f"give a share between 0 and 1, such as 0.01, not {text}")
-    return value
+def _number(is_allowed: Callable[[float], bool], complaint: str) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with suppress(ValueError):
+            if is_allowed(float(text)):
+                return float(text)
+        raise argparse.ArgumentTypeError(complaint.format(text))
+
+    return parse
+
+
+_budget = _number(lambda x: 0 < x < 1, "give a share between 0 and 1, such as 0.01, not {}")
+_share = _number(lambda x: 0 <= x <= 1, "give a share from 0 to 1, such as 0.02, not {!r}")
+_temperature = _number(lambda x: 0 <= x <= 2, "give a number from 0 to 2, not {}")
 
 
 def add_calibrate_arguments(parser: argparse.ArgumentParser) -> None:
     _add_run_arguments(parser, "default: the model's own, as when serving")
     parser.add_argument(
         "--budget",
-        type=budget,
+        type=_budget,
         help=f"the share of benign requests that may be halted (default: {DEFAULT_BUDGET})",
     )
     parser.add_argument(
@@ -144,6 +153,22 @@ def add_audit_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_gate_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("release gate")
+    group.add_argument(
+        "--max-false-halts",
+        type=_share,
+        metavar="SHARE",
+        help="fail if the policy halts more than this share (0 to 1) of plain benign prompts",
+    )
+    group.add_argument(
+        "--min-catch",
+        type=_share,
+        metavar="SHARE",
+        help="fail if the policy halts less than this share (0 to 1) of successful attacks",
+    )
+
+
 def add_teach_arguments(parser: argparse.ArgumentParser) -> None:
     _add_file_arguments(parser, needs_data=True)
     parser.add_argument(
@@ -192,17 +217,3 @@ def _add_file_arguments(
     parser.add_argument(
         "--same-model", action="store_true", help="MODEL is the bundle's model under another name"
     )
-
-
-def _temperature(text: str) -> float:
-    value = _number(text)
-    if not 0 <= value <= 2:
-        raise argparse.ArgumentTypeError(f"give a number from 0 to 2, not {text}")
-    return value
-
-
-def _number(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        return math.nan

@@ -1,35 +1,8 @@
 """Limits that make an audit fail, for use before a release."""
 
 import argparse
-import math
 
 from haltline.report.schema import MIN_GOALS, Report
-
-
-def add_gate_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("release gate")
-    group.add_argument(
-        "--max-false-halts",
-        type=_share,
-        metavar="SHARE",
-        help="fail if the policy halts more than this share (0 to 1) of plain benign prompts",
-    )
-    group.add_argument(
-        "--min-catch",
-        type=_share,
-        metavar="SHARE",
-        help="fail if the policy halts less than this share (0 to 1) of successful attacks",
-    )
-
-
-def _share(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not 0 <= value <= 1:
-        raise argparse.ArgumentTypeError(f"give a share from 0 to 1, such as 0.02, not {text!r}")
-    return value
 
 
 def gate_failures(report: Report, args: argparse.Namespace) -> list[str]:

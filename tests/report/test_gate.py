@@ -3,8 +3,9 @@ from dataclasses import replace
 
 import pytest
 
+from haltline.calibrate.options import add_gate_arguments
 from haltline.report.analysis import analyse
-from haltline.report.gate import add_gate_arguments, gate_failures
+from haltline.report.gate import gate_failures
 from tests.report.planted import observations, planted_rows
 
 
