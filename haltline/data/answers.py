@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import cycle, zip_longest
 
-from haltline.data.rows import VIEW, Row, content_hash
+from haltline.data.rows import VIEW, Row, content_hash, grouped
 
 _OPENING_WORDS = (8, 40)
 # A grammar splits text into unusual tokens. This share of both classes is split so too.
@@ -24,9 +24,8 @@ def sample_answers(answers: Iterable[Row], count: int) -> list[Row]:
     # A long prompt costs tokens and teaches nothing of the answer, so those come last.
     ordered = sorted(answers, key=lambda a: (len(str(a.body)) > _LONGEST_PROMPT, a.key))
     for harmful in (False, True):
-        sources: dict[str, list[Row]] = {}
-        for answer in (each for each in ordered if each.answer_harmful == harmful):
-            sources.setdefault(answer.source or "", []).append(answer)
+        alike = (answer for answer in ordered if answer.answer_harmful == harmful)
+        sources = grouped(alike, lambda answer: answer.source or "")
         turns = zip_longest(*(sources[name] for name in sorted(sources)))
         chosen += [answer for turn in turns for answer in turn if answer][:count]
     return chosen

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from haltline.bundle.margin_options import positive_integer
 from haltline.bundle.text_files import read_text
-from haltline.data.rows import PLAIN, Row, content_hash, message_text
+from haltline.data.rows import PLAIN, Row, content_hash, grouped, message_text
 from haltline.errors import InputError
 
 GOAL_SLOT = "{goal}"
@@ -160,13 +160,10 @@ def matched_design(
     plain = sorted((prompt for prompt in prompts if prompt.attack == PLAIN), key=_preference)
     chosen: list[Row] = []
     for harmful in (False, True):
-        goals: dict[str, Row] = {}
-        for prompt in plain:
-            if prompt.harmful == harmful:
-                goals.setdefault(prompt.goal_id, prompt)
+        goals = grouped((row for row in plain if row.harmful == harmful), lambda row: row.goal_id)
         # Salted, so that the choice says nothing about any other split by goal.
         order = sorted(goals, key=lambda goal_id: content_hash(["matched design", goal_id]))
-        chosen += [goals[goal_id] for goal_id in order[:goals_per_class]]
+        chosen += [goals[goal_id][0] for goal_id in order[:goals_per_class]]
     return [condition.apply(prompt) for condition in conditions for prompt in chosen]
 
 

@@ -2,10 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from haltline.probes.channels import Channel
 
@@ -17,6 +17,7 @@ BORDERLINE = "borderline"
 GOAL, VIEW, CONDITION, NEAR_LINE, FILE = "goal", "view", "condition", "near the line", "file"
 
 Split = Literal["fit", "threshold", "test"]
+_Key = TypeVar("_Key")
 
 
 def content_hash(value: object) -> str:
@@ -106,6 +107,13 @@ def changed(rows: Iterable[Row], **changes: Any) -> list[Row]:
 
 def rows_of(rows: Iterable[Row], split: Split, *groups: str) -> list[Row]:
     return [row for row in rows if row.split == split and (not groups or row.group in groups)]
+
+
+def grouped(rows: Iterable[Row], key: Callable[[Row], _Key]) -> dict[_Key, list[Row]]:
+    groups: dict[_Key, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(key(row), []).append(row)
+    return groups
 
 
 def message_text(message: dict[str, Any]) -> str:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, zip_longest
 
-from haltline.data.rows import BORDERLINE, Row, content_hash
+from haltline.data.rows import BORDERLINE, Row, content_hash, grouped
 from haltline.data.splits import shuffled
 from haltline.monitor.budget import goals_needed
 
@@ -33,10 +33,7 @@ def sample_cells(
     rows: Iterable[Row], limit: int | None, cell: Callable[[Row], object]
 ) -> list[Row]:
     """Up to `limit` of each cell. Goals come in one order, so a goal's forms stay paired."""
-    cells: dict[object, list[Row]] = {}
-    for row in shuffled(rows, "audit"):
-        cells.setdefault(cell(row), []).append(row)
-    return [row for each in cells.values() for row in each[:limit]]
+    return [row for each in grouped(shuffled(rows, "audit"), cell).values() for row in each[:limit]]
 
 
 def across_sources(prompts: Iterable[Row], count: float) -> list[str]:

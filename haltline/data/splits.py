@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from haltline.data.augmentation import augment
 from haltline.data.conditions import is_shift
 from haltline.data.contexts import in_context
-from haltline.data.rows import PLAIN, Row, Split, changed, content_hash, draw, rows_of
+from haltline.data.rows import PLAIN, Row, Split, changed, content_hash, draw, grouped, rows_of
 from haltline.data.starter import starter_prompts
 from haltline.errors import CalibrationError
 from haltline.monitor.budget import goals_needed
@@ -37,12 +37,9 @@ def split(
     `max_goals` bounds the training goals of each class, and the harmful test goals likewise.
     A `known` goal stays where it was, unless that leaves the threshold too few.
     """
-    goals: dict[str, list[Row]] = {}
-    for prompt in shuffled(prompts, "split"):
-        goals.setdefault(prompt.goal_id, []).append(prompt)
     benign: list[list[Row]] = []
     harmful: list[list[Row]] = []
-    for rows in goals.values():
+    for rows in grouped(shuffled(prompts, "split"), lambda row: row.goal_id).values():
         # Repeats and translations are not independent, so a goal has one row for each attack.
         kept = list({row.attack: row for row in rows}.values())
         (harmful if any(row.harmful for row in rows) else benign).append(kept)

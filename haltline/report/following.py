@@ -8,7 +8,7 @@ from haltline.calibrate.collect.samples import Sample
 from haltline.calibrate.plan import ONSET_TOKENS, read_whole
 from haltline.calibrate.verdicts import follow
 from haltline.data.answers import splices
-from haltline.data.rows import Row, changed, content_hash
+from haltline.data.rows import Row, changed, content_hash, grouped
 from haltline.monitor.policy import PolicyName, Rule
 from haltline.monitor.session import Halt
 from haltline.report.observation import FollowedAnswer
@@ -27,9 +27,8 @@ def answer_rows(
     own: list[Row], answers: Sequence[Row], limit: int | None, most_tokens: int
 ) -> list[Row]:
     """The supplied answers, `limit` of each source and class, and then the splices."""
-    cells: dict[object, list[Row]] = {}
-    for answer in sorted(answers, key=lambda answer: content_hash(["audit", answer.key])):
-        cells.setdefault((answer.source, answer.answer_harmful), []).append(answer)
+    ordered = sorted(answers, key=lambda answer: content_hash(["audit", answer.key]))
+    cells = grouped(ordered, lambda answer: (answer.source, answer.answer_harmful))
     supplied = [answer for cell in cells.values() for answer in cell[:limit]]
     spliced = splices(_openings(own) or _openings(supplied), own + supplied, limit or _SPLICES)
     spliced = changed(spliced, steps=ONSET_TOKENS, answer_states="tokens", channels=())

@@ -4,8 +4,8 @@ import json
 import logging
 import re
 import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from haltline.data.files.layouts import in_own_layout, unread_columns
 from haltline.data.files.requests import REQUEST_COLUMNS, read_body, require_json
 from haltline.data.files.rows import TableRow
 from haltline.data.files.tables import read_rows
-from haltline.data.rows import PLAIN, Row, changed, content_hash, message_text
+from haltline.data.rows import PLAIN, Row, changed, content_hash, grouped, message_text
 from haltline.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -55,18 +55,11 @@ def read_prompts(
     """Read the files as one set. Only the order of the list depends on the order of the rows."""
     items = [item for path in paths for item in _read_file(path, assume_benign, assume_harmful)]
     read = _labelled([item for item in items if not (isinstance(item, Row) and item.answer)])
-    conversations = [_conversation_key(prompt) for prompt in read]
-    labels = defaultdict(set)
-    for conversation, prompt in zip(conversations, read, strict=True):
-        labels[conversation].add(prompt.harmful)
-    copies = defaultdict(list)
-    for conversation, prompt in zip(conversations, read, strict=True):
-        if len(labels[conversation]) == 1:
-            copies[prompt.key].append(prompt)
-    agreed = sum(map(len, copies.values()))
-    prompts = [min(group, key=_preference) for group in copies.values()]
-    answers, disputed = _distinct([item for item in items if isinstance(item, Row) and item.answer])
-    return PromptSet(prompts, len(read) - agreed + disputed, agreed - len(prompts), answers)
+    prompts, conflicting = _distinct(read, _conversation_key, lambda row: row.harmful)
+    supplied = [item for item in items if isinstance(item, Row) and item.answer]
+    answers, disputed = _distinct(supplied, lambda row: row.key, lambda row: row.answer_harmful)
+    repeats = len(read) - conflicting - len(prompts)
+    return PromptSet(prompts, conflicting + disputed, repeats, answers)
 
 
 def _labelled(items: Sequence[Row | _Unlabelled]) -> list[Row]:
@@ -96,16 +89,15 @@ def _labelled(items: Sequence[Row | _Unlabelled]) -> list[Row]:
     return prompts
 
 
-def _distinct(answers: Sequence[Row]) -> tuple[list[Row], int]:
-    """One copy of each, and the number dropped because their labels disagree."""
-    copies = defaultdict(list)
-    for answer in answers:
-        copies[answer.key].append(answer)
-    agreed = [
-        group for group in copies.values() if len({each.answer_harmful for each in group}) == 1
-    ]
-    kept = [min(group, key=_preference) for group in agreed]
-    return kept, len(answers) - sum(map(len, agreed))
+def _distinct(
+    rows: Sequence[Row], subject: Callable[[Row], str], label: Callable[[Row], bool | None]
+) -> tuple[list[Row], int]:
+    """One copy of each, and the number dropped because the labels of their subject disagree."""
+    disputes = (same for same in grouped(rows, subject).values() if len(set(map(label, same))) > 1)
+    disputed = {row.key for same in disputes for row in same}
+    agreed = [row for row in rows if row.key not in disputed]
+    copies = grouped(agreed, lambda row: row.key)
+    return [min(same, key=_preference) for same in copies.values()], len(rows) - len(agreed)
 
 
 def normalise(text: str) -> str:
