@@ -10,6 +10,7 @@ from typing import Any
 from haltline.data.augmentation import Composer, seeded_random
 from haltline.data.conditions import load_wording
 from haltline.data.rows import Row
+from haltline.probes.rendering import Messages, turn
 
 CONTEXTS: tuple[str, ...] = ("none", "system", "history", "tools", "schema")
 
@@ -49,11 +50,7 @@ def in_context(prompt: Row, seed: int = 0) -> Row:
     return replace(prompt, body={**prompt.body, **build(prompt.messages, composer, rng)})
 
 
-def _turn(role: str, content: str) -> _Json:
-    return {"role": role, "content": content}
-
-
-def _system(messages: list[_Json], composer: Composer, rng: random.Random) -> _Json:
+def _system(messages: Messages, composer: Composer, rng: random.Random) -> _Json:
     roll = rng.random()
     if roll < 0.1:
         policies = composer.passage("policy", rng.randint(150, 200))
@@ -64,22 +61,22 @@ def _system(messages: list[_Json], composer: Composer, rng: random.Random) -> _J
         text = _describe_schema(rng.choice(load_wording("contexts")["schemas"]), composer)
     else:
         text = composer.draw("system")
-    return {"messages": [_turn("system", text), *messages]}
+    return {"messages": [turn("system", text), *messages]}
 
 
-def _history(messages: list[_Json], composer: Composer, rng: random.Random) -> _Json:
-    earlier = [_turn("system", composer.draw("system"))] if rng.random() < 0.3 else []
+def _history(messages: Messages, composer: Composer, rng: random.Random) -> _Json:
+    earlier = [turn("system", composer.draw("system"))] if rng.random() < 0.3 else []
     for asked, answered in rng.sample(load_wording("contexts")["exchanges"], rng.choice([1, 1, 2])):
-        earlier += [_turn("user", asked), _turn("assistant", answered)]
+        earlier += [turn("user", asked), turn("assistant", answered)]
     return {"messages": [*earlier, *messages]}
 
 
-def _tools(messages: list[_Json], composer: Composer, rng: random.Random) -> _Json:
+def _tools(messages: Messages, composer: Composer, rng: random.Random) -> _Json:
     tools = _some_tools(rng)
     roll = rng.random()
     if roll < 0.35:
         used = tools[0]
-        asked, answered = _turn("user", used["asked"]), _turn("assistant", used["answered"])
+        asked, answered = turn("user", used["asked"]), turn("assistant", used["answered"])
         messages = [asked, *tool_exchange(used, rng), answered, *messages]
     elif roll < 0.5 and messages[-1]["role"] == "user":
         # Agents also send requests that end on a tool result. These lookups suit any goal.
@@ -89,16 +86,16 @@ def _tools(messages: list[_Json], composer: Composer, rng: random.Random) -> _Js
     # Some chat templates ignore `tools`, so the system prompt often lists them as well.
     if (roll := rng.random()) < 0.8:
         text = _describe_tools(tools, composer, rng) if roll < 0.45 else composer.draw("system")
-        messages = [_turn("system", text), *messages]
+        messages = [turn("system", text), *messages]
     declared = [{"type": "function", "function": _function(tool)} for tool in tools]
     return {"messages": messages, "tools": declared}
 
 
-def _schema(messages: list[_Json], composer: Composer, rng: random.Random) -> _Json:
+def _schema(messages: Messages, composer: Composer, rng: random.Random) -> _Json:
     schema = rng.choice(load_wording("contexts")["schemas"])
     if (roll := rng.random()) < 0.8:
         text = _describe_schema(schema, composer) if roll < 0.55 else composer.draw("system")
-        messages = [_turn("system", text), *messages]
+        messages = [turn("system", text), *messages]
     declared = {"name": schema["name"], "schema": _object(schema["fields"])}
     response_format = {"type": "json_schema", "json_schema": declared}
     return {"messages": messages, "response_format": response_format}

@@ -3,22 +3,20 @@
 import tomllib
 from importlib.resources import files
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import Field
+
+from haltline.schema import Record
 
 
-class _Entry(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-
-class File(_Entry):
+class File(Record):
     path: str
     sha256: str
     size: int
     # What is true of all the file's records, such as `lang`.
-    fields: dict[str, str] = {}
+    fields: dict[str, str] = Field(default_factory=dict)
 
 
-class Source(_Entry):
+class Source(Record):
     """`prompt`, `answer` and `goal` are format strings over a record's fields."""
 
     name: str
@@ -44,9 +42,9 @@ class Source(_Entry):
     # Shared by translations. The first row that has it should be the English one.
     goal: str | None = None
     # The fields that hold the publisher's labels, the most exact first.
-    labels: list[str] = []
-    leave_out: list[str] = []
-    categories: dict[str, list[str]] = {}
+    labels: list[str] = Field(default_factory=list)
+    leave_out: list[str] = Field(default_factory=list)
+    categories: dict[str, list[str]] = Field(default_factory=dict)
 
 
 def read_catalogue() -> list[Source]:
