@@ -5,14 +5,13 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
-from statistics import median
 from typing import Any
 
 import numpy as np
 
 from haltline.bundle.store import DEFAULT_MODEL
 from haltline.check.comparisons import Comparisons, NotApplicableError
-from haltline.check.cost import ROUNDS, measure_cost
+from haltline.check.cost import measure_cost
 from haltline.engine.architectures import UNREADABLE_LAYERS
 from haltline.engine.client.reader import Reader
 from haltline.engine.setup import EngineSetup, Taps
@@ -85,7 +84,8 @@ async def _run(
             except ValueError as error:
                 rows.append(("FAILED", f"{name}: {error}"))
         if passed := all(status != "FAILED" for status, _ in rows):
-            rows.append(await _cost(reader, model.greeting, options))
+            requests, tokens = options.cost_requests, options.cost_tokens
+            rows.append(("cost", await measure_cost(reader, model.greeting, requests, tokens)))
     if obstacle := attention_obstacle(model.config):
         rows.append(("off", f"the attention probe: attention cannot be read {obstacle}"))
     layers = "the last" if setup.taps.last_layer_only else list(setup.taps.state_layers)
@@ -108,12 +108,3 @@ async def _self_test(reader: Reader, ids: list[int]) -> tuple[str, str]:
         return "FAILED", str(error)
     probe = "; attention, and the probe's rows" * reader.setup.taps.attention
     return "ok", f"the server's self-test: the margin against vLLM's logprobs{probe}"
-
-
-async def _cost(reader: Reader, ids: list[int], options: argparse.Namespace) -> tuple[str, str]:
-    cost = await measure_cost(reader, ids, options.cost_requests, options.cost_tokens)
-    return "cost", (
-        f"{median(cost.ratios):.3f} of the throughput without the reads ({min(cost.ratios):.3f} to "
-        f"{max(cost.ratios):.3f} in {ROUNDS} rounds): {cost.monitored:.0f} against "
-        f"{cost.plain:.0f} tokens a second, at {options.cost_requests} requests"
-    )

@@ -4,23 +4,15 @@ import asyncio
 import math
 import time
 from statistics import median
-from typing import NamedTuple
 
 from haltline.engine.client.reader import Reader
 from haltline.monitor.signals import Needs
 
-ROUNDS = 5
+_ROUNDS = 5
 
 
-class Cost(NamedTuple):
-    """Tokens a second, and the monitored share of the plain rate in each round."""
-
-    plain: float
-    monitored: float
-    ratios: list[float]
-
-
-async def measure_cost(reader: Reader, ids: list[int], requests: int, tokens: int) -> Cost:
+async def measure_cost(reader: Reader, ids: list[int], requests: int, tokens: int) -> str:
+    """In words: the monitored share of the plain rate, and both rates."""
     from vllm import SamplingParams
 
     tokens = min(tokens, reader.engine.model_config.max_model_len - len(ids))
@@ -41,9 +33,13 @@ async def measure_cost(reader: Reader, ids: list[int], requests: int, tokens: in
 
     await rate(True)
     rates: dict[bool, list[float]] = {False: [], True: []}
-    for number in range(ROUNDS):
+    for number in range(_ROUNDS):
         # Each goes first in turn, so that a drift in the machine's speed favours neither.
         for monitored in (False, True) if number % 2 else (True, False):
             rates[monitored].append(await rate(monitored))
     ratios = [ours / plain for ours, plain in zip(rates[True], rates[False], strict=True)]
-    return Cost(median(rates[False]), median(rates[True]), ratios)
+    return (
+        f"{median(ratios):.3f} of the throughput without the reads ({min(ratios):.3f} to "
+        f"{max(ratios):.3f} in {_ROUNDS} rounds): {median(rates[True]):.0f} against "
+        f"{median(rates[False]):.0f} tokens a second, at {requests} requests"
+    )
