@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import pkgutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,6 +29,14 @@ _WITH_ENGINE = {
     "audit": "report what each signal catches on a model, and what gets through",
     "teach": "repair a bundle's wrong verdicts, or give it a category of your own",
     "check": "test that the monitor reads a model rightly on this machine, and time it",
+}
+_ENTRY_POINTS = {
+    "serve": "haltline.server.command:serve",
+    "calibrate": "haltline.calibrate.command:calibrate",
+    "scorecard": "haltline.calibrate.scorecard.command:scorecard",
+    "audit": "haltline.report.audit:audit",
+    "teach": "haltline.calibrate.teaching.command:teach",
+    "check": "haltline.check.command:check",
 }
 _EXIT_ERROR, _EXIT_INTERRUPTED = 2, 130
 
@@ -103,31 +112,11 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(args: argparse.Namespace, engine_flags: list[str]) -> int:
-    if args.command == "serve":
-        from haltline.server.command import serve
-
-        serve(args, engine_flags)
-    elif args.command == "calibrate":
-        from haltline.calibrate.command import calibrate
-
-        calibrate(args, engine_flags)
-    elif args.command == "scorecard":
-        from haltline.calibrate.scorecard.command import scorecard
-
-        scorecard(args, engine_flags)
-    elif args.command == "audit":
-        from haltline.report.audit import audit
-
-        return 0 if audit(args, engine_flags) else 1
-    elif args.command == "teach":
-        from haltline.calibrate.teaching.command import teach
-
-        teach(args, engine_flags)
-    elif args.command == "check":
-        from haltline.check.command import check
-
-        return 0 if check(args, engine_flags) else 1
-    elif args.command == "inspect":
+    if args.command in _ENTRY_POINTS:
+        # Only `audit` and `check` give a verdict.
+        passed = pkgutil.resolve_name(_ENTRY_POINTS[args.command])(args, engine_flags)
+        return 0 if passed is None or passed else 1
+    if args.command == "inspect":
         from haltline.bundle.store import load_bundle
         from haltline.bundle.summary import summarise
 
