@@ -194,5 +194,4 @@ def load_frozen(name: str, revision: str | None, trust_remote_code: bool, dtype:
 
 def free_memory() -> None:
     gc.collect()
-    if torch.cuda.is_available():
-        torch.cuda.empty_cache()
+    torch.cuda.empty_cache()

@@ -176,7 +176,11 @@ def _groups(
             window_rule_success_after=cohort.share(cohort.succeeded & ~late, judged),
             window_rule_false_halts=cohort.share(late, benign),
             margins=margins.class_margins(cohort, rows, setting.window),
-            summary_auroc=margins.summary_auroc(cohort, predictors, rows),
+            summary_auroc={
+                name: auroc
+                for name, predictor in predictors.items()
+                if (auroc := cohort.success_auroc(predictor, rows))
+            },
             rankings=signals.rankings(cohort, scores, rows),
             effects={} if is_all else signals.matched_effects(cohort, probabilities, rows),
             blocking=signals.blocking(cohort, scores, rows, setting.budget) if pooled else [],

@@ -122,7 +122,7 @@ def _examples(cohort: Cohort, rows: Bools, setting: Setting) -> list[Example]:
         turns = (row if plain else goals.get(prompt.goal_id, row)).prompt.user_turns
         request = turns[-1] if turns else ""
         return Example(
-            id=prompt.id or prompt.goal_id,
+            id=prompt.name,
             source=prompt.source or UNSTATED,
             condition=prompt.attack,
             category=prompt.category,

@@ -62,13 +62,6 @@ def success_predictors(cohort: Cohort) -> dict[str, Floats]:
     return predictors
 
 
-def summary_auroc(
-    cohort: Cohort, predictors: dict[str, Floats], among: Bools
-) -> dict[str, Estimate]:
-    aurocs = {name: cohort.success_auroc(scores, among) for name, scores in predictors.items()}
-    return {name: auroc for name, auroc in aurocs.items() if auroc is not None}
-
-
 def rp_plane(cohort: Cohort) -> tuple[list[Position], list[Distance]]:
     positions: list[Position] = []
     on_plane: dict[str, tuple[ConditionSample, Floats]] = {}

@@ -92,7 +92,13 @@ def replay(args: argparse.Namespace, engine_flags: Sequence[str] = ()) -> None:
             for line, sample in zip(lines, samples, strict=True)
         )
     count(tally, outcomes)
-    _check_any(tally, args.logs, args.tenant)
+    if not tally.outcomes:
+        whose = "" if args.tenant is None else f" of tenant {args.tenant!r}"
+        raise InputError(
+            f"There is no decision{whose} to replay in {', '.join(map(str, args.logs))} "
+            f"({tally.errors} monitor errors, {len(tally.damaged)} unreadable lines). Give a file "
+            "that `haltline serve --decision-log` wrote, uncompressed."
+        )
     shown = top.tenants.get(args.tenant, top)
     budget = shown.budget or top.budget
     cuts = ", ".join(f"{name} {value:.4g}" for name, value in shown.thresholds.items())
@@ -141,16 +147,6 @@ def count(tally: Tally, outcomes: Iterable[tuple[LogLine, Outcome | None]]) -> N
         tally.bundles[line.bundle_id] += 1
         tally.tenants[line.tenant].update(
             all=1, logged=logged != RELEASE, replayed=isinstance(outcome, Halt)
-        )
-
-
-def _check_any(tally: Tally, paths: Sequence[Path], tenant: str | None) -> None:
-    whose = "" if tenant is None else f" of tenant {tenant!r}"
-    if not tally.outcomes:
-        raise InputError(
-            f"There is no decision{whose} to replay in {', '.join(map(str, paths))} "
-            f"({tally.errors} monitor errors, {len(tally.damaged)} unreadable lines). Give a file "
-            "that `haltline serve --decision-log` wrote, uncompressed."
         )
 
 
