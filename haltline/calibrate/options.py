@@ -215,5 +215,7 @@ def _add_file_arguments(
     parser.add_argument("--run", type=Path, metavar="DIR", help="the run folder (default: DIR/run)")
     parser.add_argument("--no-model", action="store_true", help="analyse the run folder again")
     parser.add_argument(
-        "--same-model", action="store_true", help="MODEL is the bundle's model under another name"
+        "--same-model",
+        action="store_true",
+        help="trust the bundle for another name, revision or quantisation of its model",
     )

@@ -45,9 +45,12 @@ class Workspace:
         args = parse_flags(self.args.model, self.engine_flags, default, enforce_eager=True)
         if self.bundle:
             pin_revision(args, self.bundle.manifest.model)
-        if args.block_size is None and is_cpu():
+        if is_cpu():
             # Only whole blocks are shared, and a CPU's hold 128 tokens.
-            args.block_size = 32
+            args.block_size = args.block_size or 32
+            if args.max_num_batched_tokens is None and args.enable_chunked_prefill is not False:
+                # A larger step's activations fall out of the processor's cache.
+                args.max_num_batched_tokens = max(512, args.max_num_seqs or 0)
         return ServedModel.inspect(args, self.loop)
 
     @property
