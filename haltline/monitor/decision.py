@@ -29,7 +29,7 @@ class Decision:
     policy: str
     bundle_id: str | None
     held_seconds: float
-    # None when the prompt gate did not run.
+    # None when no stage judged the prompt.
     scoring_seconds: float | None
     # The number of tokens before the one that halted it.
     halted_at: int | None = None

@@ -1,4 +1,4 @@
-"""The prompt gate's channels: their features, and the boosted trees that read them."""
+"""The `prompt` stage's channels: their features, and the boosted trees that read them."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, get_args

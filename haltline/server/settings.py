@@ -18,7 +18,7 @@ class Settings:
     policy_name: PolicyName | None
     bundle_path: Path | None
     setup: EngineSetup
-    # Whether the engine can compute the prompt gate's score.
+    # Whether the engine can compute the `prompt` stage's score.
     can_score: bool
     identity: ModelIdentity
     same_model: bool

@@ -77,7 +77,7 @@ class Scorer:
         )
         if policy is None:
             raise RefusalError(
-                501, "This server has no prompt gate: its bundle or engine lacks one."
+                501, "This server has no attention probe: its bundle or engine lacks one."
             )
         self._runtime, self._policy = runtime, policy
         self._reader = reader_for(runtime.guard.reader, policy, runtime.settings.share_prefix_cache)

@@ -200,7 +200,7 @@ class Metrics:
 
         self._s0 = histogram("s0", "The margin before the first token.", _LOGITS)
         self._t_cross = histogram("t_cross", "The crossing step; +Inf also holds none.", _STEPS)
-        self._prompt_score = histogram("prompt_score", "The prompt gate's score.", _PROBABILITIES)
+        self._prompt_score = histogram("prompt_score", "The prompt stage's score.", _PROBABILITIES)
         self._fused_score = histogram("fused_score", "The fused readout's score.", _LOGITS)
         self._answer_score = histogram("answer_score", "An answer's highest score.", _LOGITS)
         self._halted_at = histogram("halted_at_tokens", "Tokens before a halt.", _LENGTHS)
@@ -209,7 +209,7 @@ class Metrics:
         )
         self._held = histogram("holdback_seconds", "How long the first token was held.", _SECONDS)
         self._scoring = histogram(
-            "scoring_seconds", "Time in the prompt gate.", _SECONDS, "source", "generate", "score"
+            "scoring_seconds", "Time to judge a prompt.", _SECONDS, "source", "generate", "score"
         )
 
     def _declare_gauges(self) -> None:
