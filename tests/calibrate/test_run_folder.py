@@ -56,6 +56,11 @@ def test_a_full_disk_loses_no_finished_record(tmp_path):
         assert run.facts("kept") == {"text": "\ud800"} and run.get("lost") is None
 
 
+def test_other_accounts_cannot_open_a_new_run_folder(tmp_path):
+    RunFolder(tmp_path / "run").close()
+    assert (tmp_path / "run").stat().st_mode & 0o077 == 0
+
+
 def test_a_newer_run_folder_is_refused(tmp_path):
     with closing(sqlite3.connect(tmp_path / "records.sqlite")) as database:
         database.execute("PRAGMA user_version = 4")

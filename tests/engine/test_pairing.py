@@ -65,7 +65,7 @@ class Engine:
         self.requests[request.request_id] = request
         return request
 
-    def step(self, batch, chunk=99, fails=False, last=False):
+    def step(self, batch, chunk=99, fails=False, last=False, scale=1.0):
         scheduled = {request.request_id: self.schedule(request, chunk) for request in batch}
         plan = self.pairing.plan(self.requests, scheduled)
         # The workers order a batch as they like.
@@ -76,7 +76,7 @@ class Engine:
                 rows.append([state(request.tokens[: request.num_computed_tokens])])
         self.computed += len(rows)
         margins = np.float32([r.num_computed_tokens for r in batch]) if plan.margins else None
-        states = {name: np.float32(rows) * SCALES[name] for name in plan.states}
+        states = {name: np.float32(rows) * SCALES[name] * scale for name in plan.states}
         if len(rows) % 2:
             # As the fused kernel gives them: a part for each layer.
             states = {name: np.stack([each / 2, each / 2]) for name, each in states.items()}
@@ -202,6 +202,14 @@ def test_states_that_were_cached_under_other_weights_are_never_used():
         for request, scale in zip(both, SCALES.values(), strict=True):
             summed = unpack(request.reports[0].arrays)["segments"].ravel() * scale
             assert summed.tolist() == segments(prompt)
+
+
+def test_an_engine_whose_very_first_states_are_not_finite_goes_on():
+    engine, prompt = Engine(), [1] * 17
+    engine.step([first := engine.add(prompt)], scale=np.nan)
+    assert "segments" not in unpack(first.reports[0].arrays)
+    engine.step([second := engine.add(prompt)])
+    assert unpack(second.reports[0].arrays)["segments"].ravel().tolist() == segments(prompt)
 
 
 def test_a_failed_read_costs_the_next_request_only_its_cache_hit():
