@@ -1,6 +1,7 @@
 """How fast rows that need no generation are collected: python -m benchmarks.collection --help
 
-Each way starts an engine of its own. Flags that this does not know go to vLLM.
+Each way starts an engine of its own. Flags that this does not know go to vLLM. Eight bits need
+`--dtype float32`.
 """
 
 import argparse
@@ -23,7 +24,7 @@ from haltline.data.splits import shuffled
 
 # Steps, eight bits, and vLLM's flags. With a step, a row runs through every layer.
 WAYS = {
-    "as served": (1, False, ["--block-size", "128"]),
+    "as served": (1, False, ["--block-size", "128", "--max-num-batched-tokens", "2048"]),
     "skipping layers, sharing prefixes": (0, False, []),
     "and in eight bits": (0, True, []),
 }

@@ -97,7 +97,7 @@ def scorecard(args: argparse.Namespace, engine_flags: Sequence[str]) -> None:
     if unfitted:
         print(printable(f"Left out of each recipe's fit: {', '.join(sorted(map(str, unfitted)))}."))
     if repeats := len(given) - len(unseen):
-        print(f"{repeats} rows of the files were fitted on or set the threshold, and are left out.")
+        print(f"Rows left out, as they were fitted on or set the threshold: {repeats}.")
     if args.wrong:
         _write_wrong(args.wrong, columns)
 
