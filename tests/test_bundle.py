@@ -84,6 +84,7 @@ def test_any_damage_to_the_manifest_loads_or_is_a_bundle_error(tmp_path_factory,
     ],
 )
 def test_a_manifest_error_names_its_cause(tmp_path, old, new, cause):
+    shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True)
     (tmp_path / "manifest.json").write_text(
         (SAMPLE / "manifest.json").read_text().replace(old, new)
     )

@@ -127,7 +127,7 @@ def test_a_bundle_scores_as_its_recipe_does_and_each_file_adds_lines(scorecard, 
     assert table["Answers"]["harm that starts at token 32, % halted"][0] == 100
     assert (
         "answers of 2,048 tokens" in table["Harmless"]
-        and "1 rows of the files" in scorecard.printed
+        and "set the threshold: 1." in scorecard.printed
     )
     wrong = list(map(json.loads, (tmp_path / "wrong.jsonl").read_text().splitlines()))
     assert ODD_SOURCE in {line["source"] for line in wrong}

@@ -356,6 +356,5 @@ def test_replay_tries_a_control_file_tenant_by_tenant(log, load, tmp_path, capsy
     assert "1 0 1 0.05 care 1 0 0 0.05 default 1 1 0 0.05 support" in said
     assert "Newly halted: 1. Newly released: 1." in said
     assert "Would halt 0 of 1:" in run("--tenant", "support")
-    taught = {"tensors": safetensors.numpy.save(TENSORS | {"head.answer": -EYE[1]})}
-    Bundle(BUNDLE.manifest, taught).save(tmp_path / "v1")
+    BUNDLE.with_tensors(TENSORS | {"head.answer": -EYE[1]}).save(tmp_path / "v1")
     assert "Cannot tell for 3" in (said := run()) and "add --rerun" in said
