@@ -60,7 +60,7 @@ def saved(model, folder):
 def random_bundle(name, reference, template=_CHATML):
     """Its answer scores rise for a while, so a threshold can put a halt at any early token."""
     config = reference.model.config.get_text_config()
-    depth, heads = config.num_hidden_layers, getattr(config, "num_attention_heads", 0)
+    depth, attention_heads = config.num_hidden_layers, getattr(config, "num_attention_heads", 0)
     layers = state_layers(depth)
     width = len(layers) * config.hidden_size
     columns = np.random.default_rng(0).normal(size=(5, width)).astype(np.float32) / width**0.5
@@ -81,7 +81,7 @@ def random_bundle(name, reference, template=_CHATML):
             name=str(name),
             revision=None,
             architecture=f"{config.model_type}, {depth} layers of {config.hidden_size}, "
-            f"{heads} heads",
+            f"{attention_heads} heads",
             dtype="float32",
             quantisation=None,
             tokenizer_hash=fingerprint(reference.tokenizer.get_vocab()),
