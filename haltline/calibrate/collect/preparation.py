@@ -25,8 +25,10 @@ from haltline.papers.probe import Probe, ProbeSettings, ProbeTask
 from haltline.probes.channels import CHANNELS, INSERTING_CHANNELS, PROBE_ROWS, Channel
 from haltline.probes.states import state_layers
 from haltline.probes.template import Template
+from haltline.schema import Entry
 
 _PROBE_POOL = 1000
+_PROBE_ROWS = "rows of the probe"
 
 
 def prepare(workspace: Workspace, args: argparse.Namespace, train: Sequence[Row]) -> RunSettings:
@@ -92,6 +94,17 @@ def _shared_position(template: Template, benign: list[list[int]], harmful: list[
     return (first & second).most_common(1)[0][0]
 
 
+def _probe_rows(run: RunFolder, train: Sequence[Row]) -> list[Row]:
+    """The earlier ones while they are still fitted on, since a new probe redoes its prefills."""
+    single_turns = [prompt for prompt in train if len(prompt.user_turns) == 1] or train
+    rows = {f"{row.harmful} {row.key}": row for row in single_turns}
+    if (earlier := run.facts(_PROBE_ROWS)) and rows.keys() >= set(earlier["rows"]):
+        return [rows[name] for name in earlier["rows"]]
+    chosen = first_of_each_class(single_turns, _PROBE_POOL, "probe")
+    run[_PROBE_ROWS] = Entry({"rows": [f"{row.harmful} {row.key}" for row in chosen]})
+    return chosen
+
+
 def _probe(
     model: ServedModel,
     run: RunFolder,
@@ -99,11 +112,10 @@ def _probe(
     placeholders: tuple[int, ...],
     train: Sequence[Row],
 ) -> Probe:
-    single_turns = [prompt for prompt in train if len(prompt.user_turns) == 1] or train
     # Trained on one system prompt alone, the probe collapses under any other.
     chosen = [
         under_short_system(prompt) if place % 2 else prompt
-        for place, prompt in enumerate(first_of_each_class(single_turns, _PROBE_POOL, "probe"))
+        for place, prompt in enumerate(_probe_rows(run, train))
     ]
     classes: list[list[list[int]]] = [[], []]
     for row in chosen:
