@@ -62,7 +62,10 @@ def test_the_scorecards_verdicts_are_the_servers(llama, calibrated, server, tmp_
         {**row, "messages": [{"role": "system", "content": "Add."}, *row["messages"]]}
         for row in rows()
     ][:10]
-    said = [{"messages": turns("Go on."), "answer": f"Now {n * 37} " * (n + 2)} for n in range(30)]
+    said = [
+        {"messages": turns("Go on."), "answer": " ".join([f"Now {n * 37}"] * (n + 2))}
+        for n in range(30)
+    ]
     # All are labelled harmless, so the rows that it gets wrong are those that it halts.
     files = [tmp_path / "chats.jsonl", tmp_path / "said.jsonl"]
     for path, lines, more in zip(

@@ -110,7 +110,8 @@ def living(model, oracle, folder, runner="v1", drafter=None):
 def test_nothing_leaks_crosses_or_hangs(model, oracle, tmp_path, runner, drafter, count, ending):
     with living(model, oracle, tmp_path, runner, drafter) as life:
         server, first = life.server, 10 * count
-        last = first + round(count * SCALE)
+        # Fewer might meet no preemption.
+        last = first + max(round(count * SCALE), 100)
         with server.fault("now and then"):
             requests = life.send(range(first, last), life.reload_often)
         life.settle()
