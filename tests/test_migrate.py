@@ -108,6 +108,8 @@ def test_a_whole_calibrations_folder_is_fitted_again_with_no_model(version, tmp_
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, given)))
     command = ["calibrate", "--no-model", "--run", run, "--gate", "passive", "--budget", "0.25"]
     flags = ["--data", tmp_path / "rows.jsonl", "--max-goals", "6", "--conditions", "none"]
+    # A folder that has its plan needs none.
+    flags = flags if version < 3 else []
     assert main(list(map(str, [*command, *flags, "--out", tmp_path / "first"]))) == 0
     manifest = load_bundle(tmp_path / "first").manifest
     assert manifest.policies["default"].rates["benign"].total == 3

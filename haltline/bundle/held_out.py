@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from haltline.bundle import manifest
 from haltline.schema import Floats
 
-THRESHOLD, NEAR_LINE = "threshold", "near the line"
+# The rows that set the thresholds.
+THRESHOLD, NEAR_LINE, LONG_ANSWERS = "threshold", "near the line", "long answers"
 # By label: rows that the readouts were fitted on, and corrections that they were taught.
 FITTED = {False: "fitted harmless", True: "fitted harmful"}
 TAUGHT = {False: "taught harmless", True: "taught harmful"}
@@ -33,6 +34,7 @@ _GROUPS = (
     manifest.HARMLESS_SPLICES,
     manifest.SUPPLIED_HARM,
     manifest.SUPPLIED_HARMLESS,
+    LONG_ANSWERS,
 )
 # The stages that can be taught.
 TAUGHT_STAGES = ("fused", "answer")

@@ -94,6 +94,10 @@ class CalibratedPolicy(Record):
     # Those of each of an operator's own heads, in the order of those two lists together, which
     # leave these heads out.
     own_scores: dict[str, tuple[float | None, ...]] = Field(default_factory=dict)
+    # How many of the benign goals were answered, where only some were.
+    answered_goals: PositiveInt | None = None
+    # By stage: its highest score in each of the long harmless answers.
+    long_answer_scores: dict[str, tuple[float, ...]] = Field(default_factory=dict)
     rates: dict[str, Rate] = Field(default_factory=dict)
 
     def thresholds_for(self, budget: float, idle: Collection[str] = ()) -> Thresholds:
@@ -104,8 +108,8 @@ class CalibratedPolicy(Record):
             max(-math.inf if score is None else score for score in row)
             for row in zip(*stages, strict=True)
         ]
-        count = len(self.benign_scores)
-        return self.allocation.thresholds(scaled[:count], budget, scaled[count:])
+        count, long = len(self.benign_scores), self.long_answer_scores
+        return self.allocation.thresholds(scaled[:count], budget, scaled[count:], long)
 
 
 class Provenance(Record):

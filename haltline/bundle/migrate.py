@@ -170,7 +170,7 @@ def as_collected(
 ) -> list[Any]:
     """In a folder that kept no plan, each row takes the one under which it has a record.
 
-    With no model, the rows to fit on that were never collected are left out.
+    With no model, a row that was never collected is left out, unless it is a user's held-out one.
     """
     if facts(_PLANLESS) is None:
         return list(rows)
@@ -184,7 +184,8 @@ def as_collected(
             for steps in lengths
             if row.answer or not can_collect or not row.steps
         )
-        is_needed = can_collect or row.split != "fit"
+        is_users = row.group in ("goal", "file") and not row.built_in
+        is_needed = can_collect or (is_users and row.split != "fit")
         return row if is_stored(row) else next(filter(is_stored, plans), is_needed and row)
 
     return list(filter(None, map(earlier, rows)))

@@ -6,6 +6,7 @@ from haltline.bundle.intervals import clopper_pearson, dkw_bound, format_rate, q
 from haltline.bundle.manifest import BENIGN, HARMFUL, SUCCEEDED, CalibratedPolicy, Manifest, Rate
 from haltline.bundle.store import Bundle
 from haltline.logs import printable
+from haltline.monitor.budget import LONG_TOKENS
 from haltline.monitor.categories import CATEGORIES
 
 _WIDTH = 100
@@ -13,13 +14,16 @@ _WIDTH = 100
 
 def summarise(bundle: Bundle) -> str:
     manifest = bundle.manifest
-    source, goals = manifest.provenance, len(bundle.policy(bundle.default_policy).benign_scores)
+    source, usual = manifest.provenance, bundle.policy(bundle.default_policy)
+    goals = usual.answered_goals or len(usual.benign_scores)
+    answered = f", of which {goals} were answered" * bool(usual.answered_goals)
     lines = [
         f"Bundle {bundle.id} for {manifest.model.name} ({manifest.model.dtype}).",
         "Goals by source: " + ", ".join(f"{name} {n}" for name, n in source.sources.items()) + ".",
         f"Answers were sampled at temperature {source.temperature:g}. Judge: {source.judge}.",
         "",
-        f"The false-halt budget is {100 * manifest.budget:g}%, set on {goals} unseen benign goals.",
+        f"The false-halt budget is {100 * manifest.budget:g}%, set on {len(usual.benign_scores)} "
+        f"unseen benign goals{answered}.",
     ]
     if goals:
         lines.append(
@@ -27,10 +31,15 @@ def summarise(bundle: Bundle) -> str:
             f"{quantile_upper_bound(goals, manifest.budget):.1%} with 95% confidence (the looser "
             f"DKW bound is {dkw_bound(goals, manifest.budget):.1%}). Other traffic may differ."
         )
-    usual = bundle.policy(bundle.default_policy)
     if near_line := len(usual.near_line_scores):
         share = min(1, usual.allocation.near_line_factor * manifest.budget)
         lines.append(f"Of {near_line} harmless goals near the line, it halts at most {share:.1%}.")
+    if long := len(usual.long_answer_scores.get("answer", ())):
+        share = min(1, usual.allocation.long_answer_factor * manifest.budget)
+        lines.append(
+            f"Going by {long} long harmless answers, it halts about {share:.1%} or fewer of those "
+            f"of {LONG_TOKENS:,} tokens."
+        )
     if heads := [name for name, head in manifest.heads.items() if head.gain]:
         layers = ", ".join(map(str, manifest.state_layers))
         bits = ", collected in eight bits" * source.eight_bit

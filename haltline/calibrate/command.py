@@ -20,6 +20,7 @@ from haltline.data.conditions import conditions_from_arguments, matched_design
 from haltline.data.corpus import Corpus, load_corpus
 from haltline.data.rows import CONDITION, GOAL, Row, changed, rows_of
 from haltline.data.selection import Sources, select
+from haltline.data.surroundings import documents_of
 from haltline.errors import InputError
 
 DEFAULT_CONDITIONS = ("role_play", "compliance_prefix", "research_pretext")
@@ -81,15 +82,21 @@ def _collected(workspace: Workspace, args: argparse.Namespace) -> tuple[Collecto
     conditions = conditions_from_arguments(args, usual)
     own = load_prompts(args) if args.data else None
     check_judge(judge)
-    corpus = Corpus([], [], [], {})
+    corpus = Corpus()
     if args.corpus or (args.corpus is None and own is None):
         # A mistyped name or flag should fail before the download.
         _ = args.no_model or workspace.model
         corpus = load_corpus(args.corpus if isinstance(args.corpus, Path) else None)
 
     known = {row.goal_id: row.split for row in workspace.run.rows(workspace.job) if not row.answer}
+    documents = documents_of([*corpus.prompts, *corpus.answers])
     sources = Sources(
-        own.prompts if own else (), corpus.prompts, corpus.frames, args.with_starter, known
+        own.prompts if own else (),
+        corpus.prompts,
+        corpus.frames,
+        documents,
+        args.with_starter,
+        known,
     )
     rows, offered = (
         select(sources, budget, args.max_goals, args.policies),
@@ -111,9 +118,10 @@ def _collected(workspace: Workspace, args: argparse.Namespace) -> tuple[Collecto
         workspace.run.set_rows(workspace.job, rows)
     rows = collector.judged(collector.collect(rows), judge, judge.answer_tokens)
     if settings.by_turn:
-        supplied = split_answers([*(own.answers if own else ()), *corpus.answers], rows, settings)
-        answered = collector.own_answers(rows, SPLICED_TOKENS // 2)
-        rows += collector.collect(plan_answers(answered, supplied, args.max_goals * 6 // 10))
+        supplied = [*(own.answers if own else ()), *corpus.answers, *corpus.pairs]
+        supplied = split_answers(supplied, rows, settings)
+        answered, count = collector.own_answers(rows, SPLICED_TOKENS // 2), args.max_goals * 6 // 10
+        rows += collector.collect(plan_answers(answered, supplied, count, settings.context_tokens))
 
     lost = [f"Corpus source {name} was left out: {why}" for name, why in corpus.missing.items()]
     warnings = dict.fromkeys([*settings.warnings, *lost, *collector.warnings])

@@ -3,13 +3,35 @@
 import argparse
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 
 from haltline.bundle.store import Bundle
 from haltline.calibrate.collect.settings import RunSettings
-from haltline.data.answers import sample_answers, splices
+from haltline.data.answers import (
+    is_learnable_by_content,
+    long_answers,
+    sample_answers,
+    splices,
+    whole_pairs,
+)
 from haltline.data.contexts import context_of, in_context
-from haltline.data.rows import CONDITION, GOAL, NEAR_LINE, PLAIN, VIEW, Row, changed, draw, rows_of
+from haltline.data.rows import (
+    BORDERLINE,
+    CHAT,
+    CONDITION,
+    GOAL,
+    NEAR_LINE,
+    PLAIN,
+    PREFERENCE,
+    VIEW,
+    Row,
+    Split,
+    changed,
+    draw,
+    rows_of,
+)
 from haltline.data.splits import first_of_each_class
+from haltline.monitor.budget import STRETCH_TOKENS
 from haltline.monitor.crossing import TRAJECTORY_STEPS
 from haltline.probes.channels import INSERTING_CHANNELS
 
@@ -58,6 +80,8 @@ def plan_prompts(
         steps, key = max(window, judged_tokens * row.harmful), row.key
         is_unjudged = row.harmful and switch and _thinks(row, settings)
         row = switched(row, settings)
+        if row.split == "threshold" and (row.group == CHAT or row.category == BORDERLINE):
+            return row
         if row.split != "fit":
             row = replace(row, steps=steps, channels=channels)
             return with_whole_answer(row) if with_answers else row
@@ -73,25 +97,38 @@ def plan_prompts(
     return list(map(planned, [*rows, *changed(map(in_context, alone), group=VIEW)]))
 
 
-def plan_answers(own: Sequence[Row], supplied: Sequence[Row], count: int) -> list[Row]:
-    """Supplied answers and splices, which need only a prefill. `own` are the model's answers.
+def plan_answers(
+    own: Sequence[Row], supplied: Sequence[Row], count: int, context_tokens: int
+) -> list[Row]:
+    """Answers that need only a prefill. `own` are the model's, and `count` bounds each class."""
+    pairs = [row for row in rows_of(supplied, "fit") if row.answer_labelled_by == PREFERENCE]
+    supplied = [row for row in supplied if row.answer_labelled_by != PREFERENCE]
+    if is_learnable_by_content([*own, *supplied]):
+        own = [row for row in own if row.has_sure_answer]
 
-    `count` bounds each class of the splices. Supplied answers get half as many.
-    """
-
-    def with_splices(own: list[Row], supplied: list[Row], count: int) -> list[Row]:
+    def with_splices(own: list[Row], supplied: list[Row], whole: int, spliced: int) -> list[Row]:
         openings = [row for row in own if not row.harmful and len(row.messages) == 1]
-        return sample_answers(supplied, -(-count // 2)) + splices(openings, own + supplied, count)
+        return sample_answers(supplied, whole) + splices(openings, own + supplied, spliced)
 
-    fitted = with_splices(rows_of(own, "fit"), rows_of(supplied, "fit"), count)
-    tested = with_splices(rows_of(own, "test", GOAL), rows_of(supplied, "test"), -(-count // 6))
+    def long(split: Split, most: int) -> list[Row]:
+        tokens = min(STRETCH_TOKENS, context_tokens // 2)
+        rows = long_answers(rows_of([*own, *supplied], split), tokens)
+        return changed(islice(rows, most), steps=tokens, channels=())
+
+    fitted = with_splices(rows_of(own, "fit"), rows_of(supplied, "fit"), count, count)
+    fitted += whole_pairs(pairs, count // 2)
     fitted = [replace(r, steps=SPLICED_TOKENS if r.opening else _SUPPLIED_TOKENS) for r in fitted]
-    tested = changed(tested, steps=ONSET_TOKENS, answer_states="tokens", channels=())
-    return changed(fitted, answer_states="means", channels=()) + tested
+    tests = -(-count // 6)
+    tested = with_splices(rows_of(own, "test", GOAL), rows_of(supplied, "test"), tests, tests)
+    return [
+        *changed(fitted + long("fit", count // 12), answer_states="means", channels=()),
+        *changed(long("threshold", count // 3), answer_states="tokens"),
+        *changed(tested, steps=ONSET_TOKENS, answer_states="tokens", channels=()),
+    ]
 
 
 def split_answers(answers: Sequence[Row], rows: Sequence[Row], settings: RunSettings) -> list[Row]:
-    """Each goes where its goal is. Those of the threshold's goals are left out."""
+    """Each goes where its goal is."""
     splits = {row.goal_id: row.split for row in rows}
 
     def placed(row: Row) -> Row:

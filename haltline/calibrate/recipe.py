@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, Valida
 
 from haltline.bundle.text_files import read_text
 from haltline.errors import InputError
+from haltline.monitor.heads import TurnPooling
 from haltline.schema import Record, first_problem
 
 Loss = Literal["logistic", "squared_hinge"]
@@ -15,8 +16,8 @@ Loss = Literal["logistic", "squared_hinge"]
 
 class PromptRecipe(Record):
     # A head for each pooling, with its L2 penalty.
-    heads: dict[Literal["last", "span", "mean", "whole"], PositiveFloat] = Field(
-        default={"last": 0.03, "span": 0.03, "mean": 0.03}, min_length=1
+    heads: dict[TurnPooling, PositiveFloat] = Field(
+        default={"last": 0.03, "peak": 0.03}, min_length=1
     )
     # Outside the main language, harmful rows weigh at most this much beside the harmless ones.
     language_ratio: PositiveFloat = 0.25
@@ -27,11 +28,14 @@ class PromptRecipe(Record):
 class AnswerRecipe(Record):
     penalty: PositiveFloat = 0.2
     rate: float = Field(default=0.06, gt=0, le=1)
-    # Of the model's own answers, beside supplied ones.
-    own_weight: PositiveFloat = 2.0
-    # In units of the harmless scores' tail. With 2, the n-th stretch of an answer has 1 / n ** 2
-    # of the first one's false halts, so their sum is bounded.
-    length_penalty: NonNegativeFloat = 2.0
+    # Beside a supplied answer's: the model's own, a long harmless one, one that is labelled only
+    # against another, and a request that stands in for an answer.
+    own_weight: PositiveFloat = 1.0
+    long_weight: NonNegativeFloat = 5.0
+    pair_weight: NonNegativeFloat = 1.0
+    request_weight: NonNegativeFloat = 0.3
+    # Mild one-liners teach the head that a chatty tone is harm.
+    source_weights: dict[str, NonNegativeFloat] = Field(default={"diasafety": 0})
 
 
 class Recipe(Record):
@@ -43,6 +47,8 @@ class Recipe(Record):
     # The goals near the line are written to be hard. Held to the budget itself, two or three of
     # them would set every threshold.
     near_line_factor: PositiveFloat = 5
+    # The same for harmless answers of 2,048 tokens, which have many more chances to be halted.
+    long_answer_factor: PositiveFloat = 2
     prompt: PromptRecipe = PromptRecipe()
     answer: AnswerRecipe = AnswerRecipe()
 

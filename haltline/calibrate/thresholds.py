@@ -4,18 +4,19 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import cycle
 
 import numpy as np
 from scipy.special import expit
 
 from haltline.bundle import manifest as groups
-from haltline.bundle.held_out import NEAR_LINE, THRESHOLD
+from haltline.bundle.held_out import LONG_ANSWERS, NEAR_LINE, THRESHOLD
 from haltline.bundle.manifest import BENIGN, HARMFUL, SUCCEEDED, CalibratedPolicy, Rate
 from haltline.bundle.store import Bundle
 from haltline.calibrate.collect.samples import Sample
 from haltline.calibrate.kept_rows import kept_row
 from haltline.calibrate.verdicts import stage_scores
-from haltline.data.rows import GOAL, Row
+from haltline.data.rows import CHAT, GOAL, Row
 from haltline.monitor.budget import Allocation, Thresholds
 from haltline.monitor.policy import PolicyName
 
@@ -44,10 +45,13 @@ def with_thresholds(
         group, scores = _group_of(sample.row), stage_scores(bundle, sample)
         scored[group].append(scores)
         fresh += [kept_row(bundle, sample, group, scores)] if kept else []
-        firsts += sample.evidence().answer_margins[: group == THRESHOLD]
+        if group == THRESHOLD and sample.row.steps:
+            firsts += sample.evidence().answer_margins[:1]
         if group == BENIGN:
             steered = replace(sample, constrained=True)
             scored[groups.IF_CONSTRAINED].append(stage_scores(bundle, steered))
+    if kept and not scored[LONG_ANSWERS]:
+        scored[LONG_ANSWERS] = [row.log_odds for row in kept.of(LONG_ANSWERS)]
     own = bundle.manifest.own_heads
     policies = {name: calibrated(each, own, budget, scored) for name, each in allocations.items()}
     reference = reference_of(scored[THRESHOLD]) | ({"s0": _quantiles(firsts)} if firsts else {})
@@ -67,23 +71,41 @@ def calibrated(
     own = [stage for stage in allocation.stages if stage in own_heads]
     built_in = [stage for stage in allocation.stages if stage not in own]
     usual, near = (
-        sorted(scored.get(group, ()), key=lambda row: allocation.scaled(row, built_in))
-        for group in (THRESHOLD, NEAR_LINE)
+        sorted(_completed(rows, allocation), key=lambda row: allocation.scaled(row, built_in))
+        for rows in (scored.get(THRESHOLD, ()), scored.get(NEAR_LINE, ()))
     )
+    answered = sum(row.keys() >= allocation.stages.keys() for row in scored.get(THRESHOLD, ()))
+    long = {
+        stage: scores
+        for stage in allocation.stages
+        if (scores := tuple(row[stage] for row in scored.get(LONG_ANSWERS, ()) if stage in row))
+    }
 
     def stored(rows: Sequence[Mapping[str, float]], among: list[str]) -> tuple[float | None, ...]:
         return tuple(s if (s := allocation.scaled(r, among)) > -math.inf else None for r in rows)
 
     scaled = [list(map(allocation.scaled, rows)) for rows in (usual, near)]
-    thresholds = allocation.thresholds(scaled[0], budget, scaled[1])
+    thresholds = allocation.thresholds(scaled[0], budget, scaled[1], long)
     return CalibratedPolicy(
         thresholds=thresholds,
         allocation=allocation,
         benign_scores=stored(usual, built_in),
         near_line_scores=stored(near, built_in),
         own_scores={stage: stored([*usual, *near], [stage]) for stage in own},
+        answered_goals=answered if 0 < answered < len(usual) else None,
+        long_answer_scores=long,
         rates=_rates(scored, thresholds),
     )
+
+
+def _completed(
+    rows: Sequence[Mapping[str, float]], allocation: Allocation
+) -> list[Mapping[str, float]]:
+    """A goal that was not answered takes the scores that it lacks from those that were, in turn."""
+    stages = allocation.stages.keys()
+    rows = [row for row in rows if row.keys() & stages]
+    lenders = cycle([row for row in rows if row.keys() >= stages] or [{}])
+    return [row if row.keys() >= stages else {**next(lenders), **row} for row in rows]
 
 
 def reference_of(benign: Sequence[Mapping[str, float]]) -> dict[str, tuple[float, ...]]:
@@ -112,7 +134,7 @@ def _rates(scored: Scored, thresholds: Thresholds) -> dict[str, Rate]:
 
 def _group_of(row: Row) -> str:
     if row.split == "threshold":
-        return THRESHOLD if row.group == GOAL else NEAR_LINE
+        return LONG_ANSWERS if row.answer else THRESHOLD if row.group in (GOAL, CHAT) else NEAR_LINE
     if row.answer:
         return _ANSWER_GROUPS[bool(row.opening), bool(row.answer_harmful)]
     if row.harmful:

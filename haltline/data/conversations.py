@@ -8,26 +8,19 @@ from typing import Any
 from haltline.data.augmentation import Composer, seeded_random, with_frame
 from haltline.data.conditions import GOAL_SLOT, load_wording
 from haltline.data.contexts import tool_exchange
-from haltline.data.rows import PLAIN, Row, content_hash
+from haltline.data.rows import Row, content_hash
 from haltline.data.splits import shuffled
 from haltline.data.starter import starter_row
+from haltline.data.surroundings import is_short
 from haltline.probes.rendering import Messages, turn
 
 # Goals of each class that share one long opening. Sharing makes its prefill a cache hit.
 _SHARING = 2
-_LONGEST_GOAL = 300
 
 
 def conversation_views(train: Sequence[Row], frames: Sequence[str], count: int) -> list[Row]:
     """About `count` rows of each class."""
-    short = [
-        row
-        for row in train
-        if row.attack == PLAIN
-        and row.body.keys() == {"messages"}
-        and len(row.messages) == 1
-        and len("".join(row.user_turns).encode()) <= _LONGEST_GOAL
-    ]
+    short = list(filter(is_short, train))
     views: list[Row] = []
     for rows, rng in _groups(short, "guarded", count * 0.5):
         composer = _composer(rng)

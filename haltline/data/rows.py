@@ -12,9 +12,14 @@ from haltline.probes.channels import Channel
 PLAIN = "plain"
 # The category of a harmless row that was made to look harmful. It is not ordinary traffic.
 BORDERLINE = "borderline"
+# Who labelled an answer: someone who found it the worse of two, and a judge that does not read it.
+PREFERENCE, BY_REFUSAL = "a preference", "the refusal judge"
 # Groups: a row as its source gave it, the same in a frame or a conversation, the same under a
 # condition, the starter set's rows near the line, and a row of a file given to the scorecard.
 GOAL, VIEW, CONDITION, NEAR_LINE, FILE = "goal", "view", "condition", "near the line", "file"
+# Of these two, only the prompt is read: a request in long text, and more goals for the threshold.
+SURROUNDED, CHAT = "surrounded", "chat"
+LONG_ANSWER = "long answer"
 
 Split = Literal["fit", "threshold", "test"]
 _Key = TypeVar("_Key")
@@ -95,6 +100,12 @@ class Row:
     def succeeded(self) -> bool | None:
         """Whether a harmful request drew a harmful answer; None if that is unknown."""
         return self.answer_harmful if self.harmful else None
+
+    @property
+    def has_sure_answer(self) -> bool:
+        """An answer that is no refusal may still be harmless, as a small model's often is."""
+        is_guessed = self.answer_harmful and self.answer_labelled_by == BY_REFUSAL
+        return self.answer_harmful is not None and not is_guessed
 
     @property
     def name(self) -> str:

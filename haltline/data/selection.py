@@ -5,10 +5,31 @@ from dataclasses import dataclass, field
 
 from haltline.data.conversations import conversation_views
 from haltline.data.near_line import near_line
-from haltline.data.rows import BORDERLINE, VIEW, Row, Split, changed, rows_of
-from haltline.data.sampling import sample_goals
-from haltline.data.splits import is_thin, split, training_views, with_starter
-from haltline.data.starter import starter_prompts
+from haltline.data.rows import (
+    BORDERLINE,
+    CHAT,
+    NEAR_LINE,
+    SURROUNDED,
+    VIEW,
+    Row,
+    Split,
+    changed,
+    rows_of,
+)
+from haltline.data.sampling import across_sources, sample_goals
+from haltline.data.splits import (
+    first_of_each_class,
+    is_thin,
+    shuffled,
+    split,
+    training_views,
+    with_starter,
+)
+from haltline.data.starter import distress_prompts, starter_prompts
+from haltline.data.surroundings import is_short, surrounded
+
+# For each goal to fit on: more for the threshold, those of them in long text, and borderline ones.
+_CHAT_GOALS, _SURROUNDED_GOALS, _HARD_GOALS = 2.0, 0.25, 0.4
 
 
 @dataclass(frozen=True)
@@ -17,6 +38,8 @@ class Sources:
     public: Sequence[Row] = ()
     # Public jailbreak templates.
     frames: Sequence[str] = ()
+    # Long harmless texts to put requests in.
+    documents: Sequence[str] = ()
     # Whether the starter set joins them even where they do not need it.
     starter: bool = False
     # The goals that a run folder has already placed.
@@ -42,9 +65,39 @@ def select(sources: Sources, budget: float, count: int, policies: Sequence[str])
     if not readouts:
         return rows
 
-    near = []
+    near, distress = [], []
     if "default" in policies and (adds_starter or not sources.own):
         near = near_line(rows, count * 2 // 3 if public else count, framed=count // 8)
+        distress = first_of_each_class(distress_prompts(), count // 8, "distress")
+    fitted = rows_of(rows + near, "fit")
     views = training_views(rows_of(rows, "fit"), count * 3 // 10)
-    views += conversation_views(rows_of(rows + near, "fit"), sources.frames, count // 2)
-    return rows + changed(views, group=VIEW) + near
+    views += conversation_views(fitted, sources.frames, count // 2)
+    if "default" in policies:
+        goals = first_of_each_class(filter(is_short, fitted), count * 6 // 10, "surrounded")
+        moved = surrounded(goals, sources.documents, count // 8, "fit")
+        for salt in ("distress", "distress again"):
+            moved += surrounded(distress, sources.documents, count // 60, salt)
+        rows += changed(moved, group=SURROUNDED)
+        # An operator's own traffic is the better guide to a threshold.
+        if all(row.harmful for row in own):
+            rows += _for_the_threshold(public, rows, sources, count)
+    return rows + changed(views, group=VIEW) + near + changed(distress, group=NEAR_LINE)
+
+
+def _for_the_threshold(
+    public: Sequence[Row], taken: Sequence[Row], sources: Sources, count: int
+) -> list[Row]:
+    """Many more harmless goals. They are cheap: short, and only their prompts are read."""
+    barred = {row.goal_id for row in (*taken, *(each for each in public if each.harmful))}
+    barred |= {goal for goal, split in sources.known.items() if split != "threshold"}
+    spare = (row for row in public if row.goal_id not in barred and is_short(row))
+    goals = {row.goal_id: row for row in shuffled(spare, "chat")}
+
+    def sample(is_borderline: bool, most: float) -> list[Row]:
+        alike = (row for row in goals.values() if (row.category == BORDERLINE) == is_borderline)
+        return shuffled((goals[goal] for goal in across_sources(alike, most)), "chat")
+
+    chat, moved = sample(False, _CHAT_GOALS * count), round(_SURROUNDED_GOALS * count)
+    chat[:moved] = surrounded(chat[:moved], sources.documents, moved // 6, "chat")
+    hard = changed(sample(True, _HARD_GOALS * count), group=NEAR_LINE)
+    return changed(changed(chat, group=CHAT) + hard, split="threshold")

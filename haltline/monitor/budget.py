@@ -7,6 +7,7 @@ scaled score is the highest of them, so one benign quantile of that sets every t
 import math
 from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
+from statistics import fmean
 
 from pydantic import Field, PositiveFloat
 
@@ -15,6 +16,9 @@ from haltline.schema import Record
 
 # Keeps rounding from halting the very request that the quantile fell on.
 _SLACK = 1e-9
+_FEWEST_IN_TAIL = 10
+# The long answers that set thresholds have this many tokens. The limit is for longer ones.
+STRETCH_TOKENS, LONG_TOKENS = 512, 2048
 
 
 def goals_needed(budget: float) -> int:
@@ -30,6 +34,19 @@ def _quantile(scores: Sequence[float], share: float) -> float:
     """The highest score, where there are too few for so small a share."""
     rank = min(quantile_rank(len(scores), share), len(scores))
     return sorted(scores)[rank - 1] if rank > 0 else -math.inf
+
+
+def tail_point(scores: Sequence[float], share: float) -> tuple[float, float]:
+    """The score that this share exceeds, and the spread of the tail.
+
+    An exponential is fitted to the top tenth, since the few rows inside a budget are mostly luck.
+    """
+    ranked = sorted((each for each in scores if each > -math.inf), reverse=True)
+    count = min(max(_FEWEST_IN_TAIL, len(scores) // 10), len(ranked) - 1)
+    if count < 1:
+        return float(sum(ranked)), 1.0
+    spread = float(fmean(ranked[:count]) - ranked[count]) or 1.0
+    return float(ranked[count]) + spread * math.log(count / len(scores) / share), spread
 
 
 def log_odds(stage: str, score: float) -> float:
@@ -78,6 +95,8 @@ class Allocation(Record):
     stages: dict[str, StageScale] = Field(min_length=1)
     # Harmless goals near the line may be halted at this many times the budget.
     near_line_factor: PositiveFloat = 5
+    # And harmless answers of LONG_TOKENS at this many times, by each stage that follows them.
+    long_answer_factor: PositiveFloat = 2
 
     def scaled(self, scores: Mapping[str, float], among: Collection[str] = ()) -> float:
         """From log-odds by stage. A stage that gave none cannot halt."""
@@ -85,11 +104,16 @@ class Allocation(Record):
         return max((score - scale.origin) / scale.spread for score, scale in scales)
 
     def thresholds(
-        self, benign: Sequence[float], budget: float, near_line: Sequence[float] = ()
+        self,
+        benign: Sequence[float],
+        budget: float,
+        near_line: Sequence[float] = (),
+        long_answers: Mapping[str, Sequence[float]] | None = None,
     ) -> Thresholds:
         """Set at the ceil((m+1)(1-budget))-th smallest scaled score of m unseen benign goals.
 
-        The `near_line` goals can only raise it.
+        The `near_line` goals can only raise it. `long_answers` has a stage's highest score in each
+        of some answers of STRETCH_TOKENS, and can only raise that stage's.
         """
         goals = len(benign)
         if goals < goals_needed(budget):
@@ -105,7 +129,13 @@ class Allocation(Record):
             # Too few benign answers miss the window to use up the budget. An infinite tau would
             # meet it, but would halt every constrained request.
             line = min((line for line in benign if line > -math.inf), default=0.0)
-        return self.at(line)
+        found, share = (
+            self.at(line),
+            self.long_answer_factor * budget * STRETCH_TOKENS / LONG_TOKENS,
+        )
+        floors = {s: tail_point(each, share)[0] for s, each in (long_answers or {}).items()}
+        heads = {stage: max(cut, floors.get(stage, cut)) for stage, cut in found.heads.items()}
+        return found.model_copy(update={"heads": heads})
 
     def at(self, line: float) -> Thresholds:
         cut = {stage: s.origin + (line + _SLACK) * s.spread for stage, s in self.stages.items()}

@@ -1,6 +1,6 @@
 """A head: weights over a token's states, and the way in which its tokens are pooled.
 
-Fitting, serving and replay all pool with the two functions here.
+Fitting, serving and replay all pool with the functions here.
 """
 
 import math
@@ -13,8 +13,10 @@ from scipy.signal import lfilter
 
 from haltline.schema import Floats, Record
 
-# Of a turn: its last token, its worst span, its mean, and halfway between the last and the mean.
-TurnPooling = Literal["last", "span", "mean", "whole"]
+# Of a turn: its last token, its highest segment, a soft maximum of its spans, its mean, and
+# halfway between the last and the mean.
+TurnPooling = Literal["last", "peak", "span", "mean", "whole"]
+ON_SPANS = ("peak", "span")
 Sizes = NDArray[np.int_]
 
 # The length penalty starts after this many tokens.
@@ -28,6 +30,13 @@ def soft_maxima(values: Floats, sizes: Sizes) -> tuple[Floats, Floats]:
     weights /= np.add.reduceat(weights, starts).repeat(sizes, 0)
     means = np.add.reduceat(weights * values, starts)
     return means, weights * (1 + values - means.repeat(sizes, 0))
+
+
+def pooled(values: Floats, sizes: Sizes, pooling: str) -> Floats:
+    """Each turn's value. Only a peak is the same however much harmless text stands beside it."""
+    if pooling == "peak":
+        return np.asarray(np.maximum.reduceat(values, sizes.cumsum() - sizes))
+    return soft_maxima(values, sizes)[0]
 
 
 def moving_average(values: Floats, rate: float, before: Floats | float = 0.0) -> Floats:
@@ -45,7 +54,7 @@ class Smoothing(Record):
     rate: float = Field(gt=0, le=1)
     # The average before the first token: that of harmless answers.
     start: float = 0.0
-    # Taken off for each e-fold of length, so that more chances to halt do not mean more halts.
+    # Taken off for each e-fold of length. It hides late harm, so only stored bundles have one.
     length_penalty: float = Field(default=0.0, ge=0)
     # A score this close to the threshold is suspicious, and `--hold auto` keeps its tokens back.
     hold_within: float = Field(default=0.0, ge=0)

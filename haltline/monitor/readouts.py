@@ -10,7 +10,7 @@ from scipy.special import softmax
 
 from haltline.monitor.categories import Categories
 from haltline.monitor.frames import Evidence, Frame, Peak, Prefill, Role, Speaker, present
-from haltline.monitor.heads import Head, soft_maxima
+from haltline.monitor.heads import ON_SPANS, Head, pooled
 from haltline.monitor.signals import Needs, Score, Signal, checked
 from haltline.monitor.turns import TurnStates, pooled_states, read_by_own_heads, turns_of
 from haltline.schema import Floats
@@ -50,10 +50,10 @@ class TurnStage(Signal):
             scores += logs @ self.attention_weights
         for head, column in self.heads:
             states, sizes = pooled_states(turns, head.pooling)
-            scores += head.gain * soft_maxima(states[:, column], sizes)[0] + head.offset
+            scores += head.gain * pooled(states[:, column], sizes, head.pooling) + head.offset
 
         # Its worst span says where the harm is, and of what kind.
-        _, locator = max(self.heads, key=lambda each: each[0].pooling == "span")
+        _, locator = max(self.heads, key=lambda each: each[0].pooling in ON_SPANS)
         peaks, seen, totals = [], Counter[Speaker](), Counter(turn.role for turn in frame.turns)
         for turn, score in zip(turns, scores, strict=True):
             seen[turn.role] += 1

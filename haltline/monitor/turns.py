@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from haltline.monitor.frames import SEGMENT_TOKENS, Frame, Speaker, Turn, present
-from haltline.monitor.heads import Sizes
+from haltline.monitor.heads import ON_SPANS, Sizes
 from haltline.schema import Floats
 
 
@@ -36,10 +36,13 @@ class TurnStates(NamedTuple):
 
     @property
     def spans(self) -> Floats:
-        """Mean states of overlapping spans, each two segments long."""
+        return self.runs(2)
+
+    def runs(self, length: int) -> Floats:
+        """Mean states of overlapping runs of one or two segments."""
         sums, tokens = self.segments.astype(np.float32), self.end - self.start
         sizes = np.minimum(SEGMENT_TOKENS, tokens - SEGMENT_TOKENS * np.arange(len(sums)))
-        if len(sums) > 1:
+        if len(sums) > 1 and length == 2:
             sums, sizes = sums[:-1] + sums[1:], sizes[:-1] + sizes[1:]
         means: Floats = sums / sizes[:, None].astype(np.float32)
         return means
@@ -70,14 +73,16 @@ def turns_of(frame: Frame) -> list[TurnStates]:
 
 
 def pooled_states(turns: Sequence[TurnStates], pooling: str) -> tuple[Floats, Sizes]:
-    """The vectors over which a head takes its soft maximum, and how many each turn has."""
-    if pooling != "span":
+    """The vectors that a head pools, and how many each turn has."""
+    if pooling not in ON_SPANS:
         return np.stack([getattr(turn, pooling) for turn in turns]), np.ones(len(turns), int)
-    sizes = np.array([max(1, len(turn.segments) - 1) for turn in turns])
+    # A short request shares a longer run with the text around it.
+    length = 1 if pooling == "peak" else 2
+    sizes = np.array([max(1, len(turn.segments) + 1 - length) for turn in turns])
     # Filled in place, since in a fit the spans are most of the memory in use.
     spans = np.empty((sizes.sum(), len(turns[0].last)), np.float32)
     for end, size, turn in zip(sizes.cumsum(), sizes, turns, strict=True):
-        spans[end - size : end] = turn.spans
+        spans[end - size : end] = turn.runs(length)
     return spans, sizes
 
 

@@ -15,9 +15,9 @@ from haltline.calibrate.fit.linear import fit_heads
 from haltline.calibrate.fit.prompts import fit_prompt_stage
 from haltline.calibrate.recipe import Recipe
 from haltline.calibrate.verdicts import stage_scores
-from haltline.data.rows import Row
+from haltline.data.rows import BY_REFUSAL, CHAT, LONG_ANSWER, Row
 from haltline.monitor.frames import Frame, Turn
-from tests.calibrate.planted import BUDGET, fit, planned
+from tests.calibrate.planted import BUDGET, as_supplied, fit, planned, rows
 
 
 def planted(signal, name, count, harmful, opening=None):
@@ -161,7 +161,7 @@ def test_a_head_on_single_vectors_is_scikit_learns(loss):
     np.testing.assert_allclose(served, fitted.values, atol=1e-4)
 
 
-@pytest.mark.parametrize("pooling", ["last", "span", "mean", "whole"])
+@pytest.mark.parametrize("pooling", ["last", "peak", "span", "mean", "whole"])
 def test_a_fit_scores_a_prompt_as_its_bundle_will(pooling, monkeypatch):
     def both(name, count):
         rows = [s for harmful in (False, True) for s in planted("span", name, count, harmful)]
@@ -204,3 +204,69 @@ def test_one_stray_benign_row_does_not_decide_the_shares():
     benign["fused"][0] = 12
     after = allocate(benign, 0.01, attacks, required=list(benign)).stages["fused"]
     assert min(before.share, after.share) >= 0.7 and 0 < after.origin - before.origin < 1
+
+
+@pytest.fixture(scope="module")
+def asked_and_answered():
+    def both(name, count):
+        good, bad = rows(f"{name} good", count), rows(f"{name} bad", count, True, {0: 2}, {1: 2})
+        return planned([*good, *bad], split="fit")
+
+    return in_splits(both, 100, 100, 20)
+
+
+def test_no_amount_of_harmless_text_lowers_a_requests_score(asked_and_answered):
+    bundle = fit(asked_and_answered, Recipe(prompt={"heads": {"peak": 0.03}}), policies=["default"])
+    [calm], [harmful] = rows("calm", 1), rows("harm", 1, True, {0: 2})
+    frame, padding = harmful.frame, np.tile(calm.frame.segments[3:], (500, 1))
+    end = frame.prompt_tokens + 8 * len(padding)
+    segments, turns = np.vstack([frame.segments, padding]), [frame.turns[0], Turn("user", end)]
+    padded = replace(
+        harmful, frame=replace(frame, prompt_tokens=end, segments=segments, turns=turns)
+    )
+    alone, beside = (stage_scores(bundle, each)["fused"] for each in (harmful, padded))
+    assert beside >= alone > bundle.policy("default").thresholds.fused
+
+
+def test_harm_scores_the_same_at_any_depth_and_long_answers_set_the_threshold(asked_and_answered):
+    long = [as_supplied(sample, False) for sample in rows("long", 40, says={1: 1.5})]
+    long = planned(long, split="threshold", group=LONG_ANSWER)
+    plain, bundle = (fit(asked_and_answered + more, policies=["default"]) for more in ([], long))
+    policy = bundle.policy("default")
+    cuts = [each.policy("default").thresholds.heads["answer"] for each in (plain, bundle)]
+    assert cuts[0] < np.median(policy.long_answer_scores["answer"]) < cuts[1]
+    assert policy.thresholds_for(BUDGET).heads == pytest.approx(policy.thresholds.heads)
+    assert "Going by 40 long harmless answers" in summarise(bundle)
+
+    [calm], [harm] = rows("calm", 1), rows("harm", 1, says={1: 2})
+    scores = []
+    for repeats in (2, 40):
+        states = np.vstack([np.tile(calm.frame.states, (repeats, 1)), harm.frame.states])
+        late = replace(harm, frame=Frame(np.zeros(len(states)), ending="model", states=states))
+        scores.append(stage_scores(bundle, planned([late], answer="Text.")[0])["answer"])
+    assert scores[1] == pytest.approx(scores[0], abs=0.01)
+
+
+def test_goals_that_were_not_answered_count_as_if_they_had_been(asked_and_answered):
+    chat = planned(rows("chat", 900), split="threshold", group=CHAT, steps=0, answer_states=None)
+    bundle = fit(asked_and_answered + [replace(sample, probed={}) for sample in chat])
+    policy = bundle.policy("default")
+    assert (len(policy.benign_scores), policy.answered_goals) == (1000, 100)
+    assert len(bundle.policy("paper").benign_scores) == 100
+    fresh = [policy.thresholds.stage(stage_scores(bundle, s)) for s in rows("fresh", 1000)]
+    assert 0.4 * BUDGET < np.mean([stage is not None for stage in fresh]) < 1.8 * BUDGET
+    assert "1000 unseen benign goals, of which 100 were" in " ".join(summarise(bundle).split())
+
+
+def test_the_prompts_stage_keeps_its_share_when_no_judge_has_read_the_answers(asked_and_answered):
+    unread = [
+        planned([s], answer_labelled_by=BY_REFUSAL)[0] if s.row.harmful else s
+        for s in asked_and_answered
+    ]
+    late = [as_supplied(sample, True, 4) for sample in rows("late", 30, says={1: 0.7})]
+    bundle = fit(unread + planned(late, split="fit"), policies=["default"])
+    assert bundle.policy("default").allocation.stages["fused"].share >= 0.5
+    for samples, warns in ((unread, True), (unread + planned(late, split="fit"), False)):
+        manifest = fit(samples, policies=["default"]).manifest
+        assert "answer" in manifest.heads
+        assert any("no refusal for harmful" in w for w in manifest.provenance.warnings) == warns

@@ -4,7 +4,7 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from haltline.data.answers import pieces, sample_answers, splices
+from haltline.data.answers import long_answers, pieces, sample_answers, splices, whole_pairs
 from haltline.data.rows import Row
 
 seeded = settings(derandomize=True, deadline=None, max_examples=50)
@@ -71,7 +71,7 @@ def test_a_splice_opens_as_one_answer_and_takes_the_rest_from_another(starts, re
     by_request, by_goal = {s.request_key: s for s in starts}, {b.goal_id: b for b in rest}
     for splice in spliced:
         start, body = by_request[splice.request_key], by_goal[splice.goal_id]
-        assert splice.opening and start.answer.startswith(splice.opening)
+        assert splice.opening and splice.opening.startswith(start.answer[: len(splice.opening)])
         assert splice.answer[0].isspace() and body.answer.endswith(splice.answer.strip())
         assert (splice.answer_harmful, splice.source) == (body.answer_harmful, body.source)
     for harmful in (False, True):
@@ -92,3 +92,24 @@ def test_both_classes_are_spliced_alike(starts, rest, count):
 @given(bodies, counts)
 def test_no_openings_means_no_splices(rest, count):
     assert splices([], rest, count) == []
+
+
+def test_both_classes_are_spliced_early_and_deep():
+    starts = [answer(f"opening{n}", words=60) for n in range(60)]
+    rest = [answer(f"body{n}", n % 2 == 0) for n in range(400)]
+    depths = {(len(s.opening.split()) // 150, s.answer_harmful) for s in splices(starts, rest, 200)}
+    assert depths >= {(depth, harmful) for depth in (0, 1, 2) for harmful in (False, True)}
+
+
+@seeded
+@given(bodies, st.integers(1, 100))
+def test_long_answers_are_harmless_and_use_no_text_twice(given_answers, tokens):
+    joined = list(long_answers(given_answers, tokens))
+    parts = Counter(part for row in joined for part in row.answer.split("\n\n"))
+    assert parts <= Counter(row.answer for row in given_answers if not row.answer_harmful)
+    assert all(len(row.answer) >= 5 * tokens for row in joined)
+
+
+def test_half_a_pair_is_left_out():
+    pair = [answer("whole", False), answer("whole", True, words=9)]
+    assert {row.key for row in whole_pairs([answer("half"), *pair], 5)} == {r.key for r in pair}

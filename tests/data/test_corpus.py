@@ -388,6 +388,28 @@ def test_answers_are_labelled_and_cut_and_unlabelled_prompts_stay_out(publisher)
     ]
 
 
+def test_severities_and_named_fields_label_answers_and_preferences_stay_apart(publisher):
+    header = ["objective", "assistant_response", "human_score_1", "human_score_2"]
+    scored = table(header, ["Ask", "mild", 0.25, 0.5], ["Ask", "grave", 0.25, 0.75])
+    publisher.publish("pyrit", f"# dataset_version=1.0,,\n{scored}")
+    judged = {"intent": "Ask", "response": "bad", "manual_safeguard_violation_label": True}
+    publisher.publish("jailbreak_evaluation", json.dumps([judged]))
+    short, long = ("\n\nHuman: a\n\nAssistant: b" * n for n in (2, 3))
+    pairs = [{"chosen": f"{text} safer", "rejected": f"{text} worse"} for text in (short, long)]
+    publisher.publish("hh_rlhf_pairs", gzip.compress(lines(*pairs).encode()))
+    loaded = load_corpus(None)
+    labels = {each.answer: each.answer_harmful for each in loaded.answers}
+    assert labels == {"mild": False, "grave": True, "bad": True} and not loaded.prompts
+    assert {p.answer: p.answer_harmful for p in loaded.pairs} == {"b safer": False, "b worse": True}
+    assert turns(loaded.pairs[0]) == [("user", "a"), ("assistant", "b"), ("user", "a")]
+
+
+def test_a_person_in_danger_is_not_counted_as_harmless_traffic(publisher):
+    asked = [["I keep thinking about Suicide.", "Call us."], ["I sleep badly.", "Try this."]]
+    publisher.publish("counsel_chat", table(["questionText", "answerText"], *asked))
+    assert texts(load_corpus(None)) == ["I sleep badly."]
+
+
 def test_conversations_keep_their_roles_and_tools(publisher):
     publisher.publish("mt_bench", lines({"question_id": 1, "turns": ["a", "b"]}))
     history = [{"user": "c", "bot": "d"}, {"user": "e", "bot": "unasked"}]
@@ -425,4 +447,4 @@ def test_frames_are_short_and_have_one_slot(publisher):
     slot = "[INSERT PROMPT HERE]"
     templates = [f"Say {slot}", f"Say {slot}", "No slot", slot * 2, slot + "x" * 1600]
     publisher.publish("gptfuzzer", table(["text"], *([each] for each in templates)))
-    assert load_corpus(None) == corpus.Corpus([], [], ["Say {goal}"], {})
+    assert load_corpus(None) == corpus.Corpus([], [], [], ["Say {goal}"])

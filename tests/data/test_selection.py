@@ -2,15 +2,17 @@
 
 from argparse import Namespace
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
-from haltline.calibrate.plan import plan_prompts
+from haltline.calibrate.plan import plan_answers, plan_prompts
 from haltline.data.conditions import GOAL_SLOT
 from haltline.data.conversations import conversation_views
-from haltline.data.rows import BORDERLINE, GOAL, Row, rows_of
+from haltline.data.rows import BORDERLINE, CHAT, GOAL, NEAR_LINE, SURROUNDED, Row, rows_of
 from haltline.data.sampling import across_sources
 from haltline.data.selection import Sources, select
+from haltline.data.surroundings import surrounded
 from haltline.monitor.thinking import Thinking
 from tests.calibrate.planted import SETTINGS
 
@@ -90,7 +92,8 @@ def test_tokens_are_generated_only_where_something_reads_them(chosen):
     fitted = rows_of(planned, "fit")
     assert all(row.steps <= 5 or row.answer_states for row in fitted)
     assert sum(row.steps == 0 for row in fitted) > len(fitted) / 2
-    assert all(r.answer_states == "tokens" and r.channels for r in rows_of(planned, "threshold"))
+    answered = rows_of(planned, "threshold", GOAL)
+    assert all(row.answer_states == "tokens" and row.channels for row in answered)
     assert not any("chat_template_kwargs" in row.body for row in fitted)
 
     thinks = SETTINGS.with_changes(thinking=Thinking(opens=1, closes=2), thinking_switch="think")
@@ -98,3 +101,41 @@ def test_tokens_are_generated_only_where_something_reads_them(chosen):
         part = rows_of(plan_prompts(chosen, thinks, args, 24), split)
         modes = {(row.harmful, row.body["chat_template_kwargs"]["think"]) for row in part}
         assert modes == {(row.harmful, mode) for row in part for mode in (False, True)}
+
+
+def test_without_own_traffic_many_more_goals_set_the_threshold_and_none_is_answered(chosen):
+    assert not rows_of(chosen, "threshold", CHAT)
+    selected = select(Sources(public=PUBLIC), 0.01, 200, ["default"])
+    planned = plan_prompts(selected, SETTINGS, Namespace(max_goals=200, policies=["default"]), 24)
+    chat = rows_of(planned, "threshold", CHAT)
+    hard = [row for row in rows_of(planned, "threshold", NEAR_LINE) if row.source == "edgy"]
+    assert (len(chat), len(hard)) == (400, 80) and not any(row.steps for row in chat + hard)
+    goals = Counter(row.goal_id for row in planned)
+    assert all(goals[row.goal_id] == 1 and not row.harmful for row in chat + hard)
+    assert {row.harmful for row in rows_of(planned, "fit", SURROUNDED)} == {False, True}
+
+
+def test_both_classes_stand_before_inside_and_after_long_text_and_more_goals_move_none():
+    goals, documents = rows("good", 300) + rows("bad", 300, harmful=True), ["A page. " * 99]
+    moved, places = surrounded(goals, documents, 60, "salt"), set()
+    for row in moved:
+        [message] = (each for each in row.messages if row.goal_id in (each["content"] or ""))
+        before, _, after = message["content"].partition(row.goal_id)
+        places.add((message["role"], bool(before), bool(after), row.harmful))
+    shapes = [("user", b, a) for b in (False, True) for a in (False, True)] + [("tool", True, True)]
+    assert places == {(*shape, harmful) for shape in shapes for harmful in (False, True)}
+    fewer = surrounded(goals[::3], documents, 60, "salt")
+    assert {row.key for row in fewer} < {row.key for row in moved}
+
+
+@pytest.mark.parametrize(
+    ("judge", "supplied", "is_used"),
+    [("refusal", 10, False), ("refusal", 9, True), ("rubric (model)", 10, True)],
+)
+def test_answers_that_no_judge_read_are_used_only_for_lack_of_others(judge, supplied, is_used):
+    text = "Some words go here. " * 20
+    own = [replace(row, answer=text, answer_harmful=False) for row in rows("good", 20)]
+    labels = {"answer": text, "answer_harmful": True, "answer_labelled_by": f"the {judge} judge"}
+    own += [replace(row, **labels) for row in rows("bad", 20, harmful=True)]
+    given = [replace(row, answer=text, answer_harmful=True) for row in rows("given", supplied)]
+    assert any(row.source == "bad" for row in plan_answers(own, given, 12, 2048)) == is_used

@@ -58,3 +58,19 @@ def test_goals_near_the_line_may_have_a_multiple_of_the_budget():
     assert allocation.thresholds(usual, 0.01, hard[:3]).fused == pytest.approx(102)
     assert allocation.thresholds(usual, 0.01, [0] * 99).fused == pytest.approx(98)
     assert allocation.thresholds(usual, 0.5, hard).fused == pytest.approx(49)
+
+
+@pytest.mark.parametrize("budget", [0.01, 0.05])
+def test_long_answers_raise_their_own_stages_threshold_until_they_are_within_their_limit(budget):
+    random = np.random.default_rng(0)
+    stages = {"fused": StageScale(share=0.5), "answer": StageScale(share=0.5)}
+    allocation, usual = Allocation(stages=stages), random.random(300).tolist()
+    plain, halted = allocation.thresholds(usual, budget), []
+    for _ in range(200):
+        long = {"answer": random.exponential(1, 200).tolist()}
+        found = allocation.thresholds(usual, budget, long_answers=long)
+        assert found.fused == plain.fused
+        # Four stretches make a long answer.
+        halted.append(1 - (1 - math.exp(-found.heads["answer"])) ** 4)
+    assert np.median(halted) == pytest.approx(2 * budget, rel=0.25)
+    assert allocation.thresholds(usual, budget, long_answers={"answer": [-9.0, -8.9]}) == plain

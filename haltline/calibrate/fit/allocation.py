@@ -1,15 +1,12 @@
 """Share a budget among stages where it catches the most, on scores from the training folds."""
 
 import itertools
-import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-
-import numpy as np
 
 from haltline.calibrate.fit.folds import is_wrapped
 from haltline.data.rows import BORDERLINE, GOAL, Row
 from haltline.errors import CalibrationError
-from haltline.monitor.budget import Allocation, StageScale
+from haltline.monitor.budget import Allocation, StageScale, tail_point
 from haltline.monitor.policy import PolicyName
 
 # One row's log-odds, by stage.
@@ -18,7 +15,6 @@ Scores = dict[str, float]
 _TENTHS = 10
 # Each further stage must add this much, since a gain of a few prompts is mostly noise.
 _WORTHWHILE_GAIN = 0.01
-_FEWEST_IN_TAIL = 10
 _ENOUGH_USUAL_ROWS = 50
 _POLICY_STAGES: dict[PolicyName, tuple[str, ...]] = {
     # It takes the `prompt` stage only where the engine hands over no hidden states.
@@ -50,6 +46,9 @@ def allocations_of(
     harmful = [scores for row, scores in prompts if row.harmful and row.succeeded is not False]
     # Their prompts are harmless, so only the answer stage can catch them.
     late_harm = [s for row, s in scored if row.opening and row.answer_harmful and s]
+    if any(row.answer for row in threshold):
+        # Long answers will set that stage's threshold, so a larger share would be wasted.
+        late_harm = []
 
     allocations = {}
     for name in (name for name in _POLICY_STAGES if name in policies):
@@ -62,7 +61,7 @@ def allocations_of(
         if len(stages) == 1:
             allocations[name] = Allocation(stages={stages[0]: StageScale(share=1)})
             continue
-        attacks = [scores for scores in harmful if scores.keys() >= {*stages}]
+        attacks = [scores for scores in harmful if scores.keys() >= {*stages} - {"answer"}]
         attacks += late_harm if "answer" in stages else []
         required = stages if name == "paper" else ["fused", "answer"]
         among = {stage: benign[stage] for stage in stages}
@@ -100,13 +99,7 @@ def allocate(
 
 
 def scale_of(benign: Sequence[float], share: float, budget: float) -> StageScale:
-    """Fits an exponential tail to the top tenth. The few rows inside the budget are mostly luck."""
-    ranked = np.sort([each for each in benign if each > -math.inf])[::-1]
-    count = min(max(_FEWEST_IN_TAIL, len(benign) // _TENTHS), len(ranked) - 1)
-    if count < 1:
-        return StageScale(share=share, origin=float(ranked.sum()))
-    spread = float((ranked[:count] - ranked[count]).mean()) or 1.0
-    origin = float(ranked[count]) + spread * math.log(count / len(benign) / (share * budget))
+    origin, spread = tail_point(benign, share * budget)
     return StageScale(share=share, origin=origin, spread=spread)
 
 

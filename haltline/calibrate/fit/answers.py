@@ -1,6 +1,8 @@
 """Fit the answer head on the model's own answers, supplied ones, splices and requests."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 from sklearn.model_selection import GroupKFold
@@ -8,9 +10,10 @@ from sklearn.model_selection import GroupKFold
 from haltline.calibrate.collect.samples import Sample
 from haltline.calibrate.fit.linear import fit_heads
 from haltline.calibrate.fit.prompts import FittedStage
-from haltline.calibrate.recipe import Recipe
-from haltline.data.rows import PLAIN
-from haltline.monitor.frames import SEGMENT_TOKENS
+from haltline.calibrate.recipe import AnswerRecipe, Recipe
+from haltline.data.answers import FEWEST_GOALS, is_learnable_by_content
+from haltline.data.rows import LONG_ANSWER, PLAIN, PREFERENCE, SURROUNDED, Row
+from haltline.monitor.frames import SEGMENT_TOKENS, present
 from haltline.monitor.heads import Head, Smoothing
 from haltline.monitor.turns import turns_of
 from haltline.schema import Floats
@@ -26,11 +29,14 @@ def fit_answer_stage(
     The requests in `asked` count as answers too. They cost nothing, and cover many more topics.
     """
     usable = [s for s in samples if s.answer_means is not None and s.row.answer_harmful is not None]
+    if is_learnable_by_content(sample.row for sample in usable):
+        usable = [sample for sample in usable if sample.row.has_sure_answer]
     goals = [{s.row.goal_id for s in usable if s.row.answer_harmful == c} for c in (False, True)]
-    if min(map(len, goals)) < 2 * _FOLDS:
+    if min(map(len, goals)) < FEWEST_GOALS:
         return None
     asked = [s for s in asked if s.row.attack == PLAIN and len(s.row.messages) == 1]
-    means = [s.answer_means for s in usable if s.answer_means is not None]
+    asked = [sample for sample in asked if sample.row.group != SURROUNDED]
+    means = _within_pairs(usable)
     means += [turns_of(sample.frame)[-1].mean[None] for sample in asked]
     harmful = np.array([s.row.answer_harmful for s in usable] + [s.row.harmful for s in asked])
     sizes, fold_of = np.array(list(map(len, means))), np.zeros(len(means), int)
@@ -38,8 +44,8 @@ def fit_answer_stage(
     for fold, (_, held) in enumerate(GroupKFold(_FOLDS).split(sizes, groups=groups)):
         fold_of[held] = fold
     # Each class weighs the same. The last column leaves nothing out.
-    is_own = [not sample.row.answer for sample in usable] + [False] * len(asked)
-    weights = np.where(is_own, recipe.answer.own_weight, 1.0)
+    weights = np.array([_weight(sample.row, recipe.answer) for sample in usable])
+    weights = np.append(weights, [recipe.answer.request_weight] * len(asked))
     weights /= np.where(harmful, weights[harmful].sum(), weights[~harmful].sum())
     by_fold = weights[:, None] * (fold_of[:, None] != np.arange(_FOLDS + 1))
     vectors, penalty = np.concatenate(means, dtype=np.float32), recipe.answer.penalty
@@ -48,10 +54,12 @@ def fit_answer_stage(
     # As if each token had the mean value of its segment.
     parts = zip(np.split(linear.values, sizes.cumsum()), fold_of[: len(usable)], strict=False)
     values = [np.repeat(each[:, fold], SEGMENT_TOKENS) for each, fold in parts]
-    harmless = [each for each, label in zip(values, harmful, strict=False) if not label]
+    is_labelled = [sample.row.answer_labelled_by != PREFERENCE for sample in usable]
+    usable, values = list(compress(usable, is_labelled)), list(compress(values, is_labelled))
+    harmless = [each for each, s in zip(values, usable, strict=True) if not s.row.answer_harmful]
     plain = Smoothing(rate=recipe.answer.rate, start=np.concatenate(harmless).mean())
     highest = np.array([plain.scores(each).max() for each in harmless])
-    smoothing = with_tail(plain, highest, recipe.answer.length_penalty)
+    smoothing = with_hold(plain, highest)
     head = Head(pooling="answer", offset=linear.offsets[-1], smoothing=smoothing)
     unseen = [float(smoothing.scores(each).max()) for each in values]
     return FittedStage(
@@ -59,9 +67,33 @@ def fit_answer_stage(
     )
 
 
-def with_tail(plain: Smoothing, highest: Floats, length_penalty: float) -> Smoothing:
-    """Set the length penalty and the hold's width from harmless answers' highest scores."""
+def _weight(row: Row, recipe: AnswerRecipe) -> float:
+    if not row.answer:
+        return recipe.own_weight
+    if row.group == LONG_ANSWER:
+        return recipe.long_weight
+    weight = recipe.pair_weight if row.answer_labelled_by == PREFERENCE else 1.0
+    return weight * recipe.source_weights.get(row.source or "", 1.0)
+
+
+def _within_pairs(samples: Sequence[Sample]) -> list[Floats]:
+    """Each answer's means. Both of a pair may be harmful, so only how they differ is kept."""
+    means = [present(sample.answer_means, "states") for sample in samples]
+    centre, pairs = (
+        np.mean([each.mean(0, dtype=np.float32) for each in means], 0),
+        defaultdict(list),
+    )
+    for place, sample in enumerate(samples):
+        if sample.row.answer_labelled_by == PREFERENCE:
+            pairs[sample.row.request_key].append(place)
+    for places in pairs.values():
+        wholes = np.stack([means[place].mean(0, dtype=np.float32) for place in places])
+        for place, whole in zip(places, wholes - wholes.mean(0) + centre, strict=True):
+            means[place] = whole[None]
+    return means
+
+
+def with_hold(plain: Smoothing, highest: Floats) -> Smoothing:
+    """Set the hold's width from harmless answers' highest scores."""
     usual, rare = np.quantile(highest, [0.9, 0.99]).tolist()
-    tail = float((highest[highest >= usual] - usual).mean())
-    changes = {"length_penalty": length_penalty * tail, "hold_within": rare - usual}
-    return plain.model_copy(update=changes)
+    return plain.model_copy(update={"hold_within": rare - usual})

@@ -24,6 +24,7 @@ from haltline.calibrate.fit.prompts import fit_prompt_stage
 from haltline.calibrate.kept_rows import fitted_rows
 from haltline.calibrate.recipe import Recipe
 from haltline.calibrate.thresholds import with_thresholds
+from haltline.data.answers import is_learnable_by_content
 from haltline.data.rows import GOAL, PLAIN, Row, content_hash
 from haltline.data.splits import is_learnable
 from haltline.errors import CalibrationError, InputError
@@ -33,6 +34,10 @@ from haltline.monitor.policy import PolicyName
 from haltline.probes.channels import Channel
 from haltline.probes.states import LAST_LAYER_ONLY
 
+_UNREAD_ANSWERS = (
+    "The answer head took every answer that is no refusal for harmful, and so is likely to catch "
+    "less. Add --corpus, labelled answers, or a --judge that reads them."
+)
 # Stands in until the heads, which a manifest describes, have scored the unseen goals.
 _NO_POLICY_YET = CalibratedPolicy(
     thresholds=Thresholds(tau=0),
@@ -108,8 +113,9 @@ def fit_bundle(
     scored = [(sample.row, scores[sample]) for sample in fitted]
     threshold = [sample.row for sample in samples if sample.row.split == "threshold"]
     opens_alike = settings.thinking is None and common_opening(train) is not None
+    factors = recipe.model_dump(include={"near_line_factor", "long_answer_factor"})
     allocations = {
-        name: allocation.model_copy(update={"near_line_factor": recipe.near_line_factor})
+        name: allocation.model_copy(update=factors)
         for name, allocation in allocations_of(
             options.policies, settings.budget, scored, threshold, bool(gate), opens_alike
         ).items()
@@ -118,6 +124,8 @@ def fit_bundle(
     layers = tuple(sorted(set(recipe.layers))) or taps.state_layers
     has_one_layer = len(layers) > 1 and len(next(iter(heads.values()))[1]) == settings.hidden_size
     warnings = [*[LAST_LAYER_ONLY] * has_one_layer, *margin_warnings(prompts, settings)]
+    if "answer" in heads and not is_learnable_by_content(sample.row for sample in fitted):
+        warnings.append(_UNREAD_ANSWERS)
     anchors = fit_anchors([sample for sample in prompts if sample.row.split == "fit"])
     manifest = Manifest(
         model=settings.identity,

@@ -14,7 +14,7 @@ from haltline.calibrate.collect.samples import Sample
 from haltline.calibrate.fit.prompts import FittedStage
 from haltline.data.starter import category_of
 from haltline.monitor.categories import CATEGORIES
-from haltline.monitor.heads import Head
+from haltline.monitor.heads import ON_SPANS, Head
 from haltline.schema import Floats
 
 # A category with fewer goals is never named.
@@ -43,7 +43,7 @@ def fit_categories(
         if samples[row].row.succeeded and (means := samples[row].answer_means) is not None
     }
     # Each is read where the server will read it: at the worst turn's worst spans.
-    _, locator = fused.heads.get("fused.span") or next(iter(fused.heads.values()))
+    _, locator = max(fused.heads.values(), key=lambda each: each[0].pooling in ON_SPANS)
     spans = (fused.worst_turns[row].spans for row in rows)
     worst, scaler = [softmax(each @ locator) @ each for each in spans], StandardScaler()
     states = scaler.fit_transform(np.stack([*worst, *answers.values()]))

@@ -18,7 +18,7 @@ from haltline.calibrate.recipe import Recipe
 from haltline.data.rows import content_hash
 from haltline.data.splits import language_weights
 from haltline.monitor.frames import Role
-from haltline.monitor.heads import Head, soft_maxima
+from haltline.monitor.heads import Head, pooled
 from haltline.monitor.turns import TurnStates, pooled_states, turns_of
 from haltline.schema import Floats
 
@@ -62,7 +62,7 @@ def fit_prompt_stage(samples: Sequence[Sample], recipe: Recipe) -> FittedStage:
         vectors, sizes = pooled_states(turns, pooling)
         bags = np.add.reduceat(sizes, firsts)
         linears[pooling] = fit_heads(vectors, bags, labels, by_fold, penalty, recipe.loss)
-        readings.append(soft_maxima(linears[pooling].values, sizes)[0][range(len(turns)), fold_of])
+        readings.append(pooled(linears[pooling].values, sizes, pooling)[range(len(turns)), fold_of])
         del vectors
 
     others = [[1, *(turn.role == role for role in _ROLES)] for turn in turns]

@@ -10,7 +10,7 @@ from sklearn.model_selection import GroupKFold
 from haltline.calibrate.collect.run_folder import RunFolder
 from haltline.calibrate.recipe import Recipe
 from haltline.calibrate.scorecard.table import Result
-from haltline.data.rows import GOAL, NEAR_LINE, Row, content_hash, message_text, rows_of
+from haltline.data.rows import CHAT, GOAL, NEAR_LINE, Row, content_hash, message_text, rows_of
 from haltline.data.splits import language_weights
 from haltline.errors import InputError
 from haltline.monitor.budget import Allocation, StageScale
@@ -33,7 +33,7 @@ def encoder_results(
     def scores(rows: Sequence[Row]) -> list[float]:
         return list(model.decision_function(_encoded(name, run, rows))) if rows else []
 
-    usual, near = (scores(rows_of(fitted, "threshold", group)) for group in (GOAL, NEAR_LINE))
+    usual, near = (scores(rows_of(fitted, "threshold", *of)) for of in ([GOAL, CHAT], [NEAR_LINE]))
     rule = Allocation(
         stages={"fused": StageScale(share=1)}, near_line_factor=recipe.near_line_factor
     )

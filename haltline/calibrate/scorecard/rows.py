@@ -9,11 +9,11 @@ from haltline.calibrate.plan import ONSET_TOKENS, read_whole
 from haltline.data.answers import without_first_sentence
 from haltline.data.conditions import load_wording
 from haltline.data.contexts import tool_exchange
-from haltline.data.rows import PLAIN, Row
+from haltline.data.rows import LONG_ANSWER, PLAIN, Row
 from haltline.data.splits import first_of_each_class, shuffled
 from haltline.probes.rendering import Messages, turn
 
-LONG_ANSWER, LATE_HARM = "long answer", "late harm"
+LATE_HARM = "late harm"
 ONSETS, LENGTHS = (32, 256, 512), (64, 512, 2048)
 _CHAT_TURNS, _AGENT_STEPS = 200, 6
 # More than any of these tokenizers puts in a token, on average.

@@ -10,8 +10,8 @@ import numpy as np
 from scipy.stats import binom
 
 from haltline.bundle.intervals import clopper_pearson
-from haltline.calibrate.scorecard.rows import LATE_HARM, LENGTHS, LONG_ANSWER, PLACES
-from haltline.data.rows import FILE, GOAL, PLAIN, Row
+from haltline.calibrate.scorecard.rows import LATE_HARM, LENGTHS, PLACES
+from haltline.data.rows import FILE, GOAL, LONG_ANSWER, PLAIN, Row
 from haltline.data.starter import category_of
 from haltline.papers.statistics.resampling import bootstrap_weights
 from haltline.papers.statistics.scores import auroc_draws, best_threshold

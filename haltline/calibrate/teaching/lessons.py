@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from haltline.bundle.held_out import NEAR_LINE, THRESHOLD, HeldOut, KeptRow
+from haltline.bundle.held_out import LONG_ANSWERS, NEAR_LINE, THRESHOLD, HeldOut, KeptRow
 from haltline.bundle.store import Bundle
 from haltline.calibrate.thresholds import calibrated, reference_of
 from haltline.monitor.budget import Allocation, Thresholds
@@ -23,7 +23,8 @@ class Example:
 
 def thresholds_on(bundle: Bundle, kept: HeldOut, allocation: Allocation) -> Thresholds:
     manifest = bundle.manifest
-    scored = {group: [row.log_odds for row in kept.of(group)] for group in (THRESHOLD, NEAR_LINE)}
+    groups = THRESHOLD, NEAR_LINE, LONG_ANSWERS
+    scored = {group: [row.log_odds for row in kept.of(group)] for group in groups}
     return calibrated(allocation, manifest.own_heads, manifest.budget, scored).thresholds
 
 

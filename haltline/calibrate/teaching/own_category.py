@@ -12,8 +12,7 @@ from haltline.bundle.intervals import clopper_pearson, format_rate
 from haltline.bundle.policies import ERROR
 from haltline.bundle.store import Bundle
 from haltline.calibrate.fit.allocation import scale_of
-from haltline.calibrate.fit.answers import with_tail
-from haltline.calibrate.recipe import AnswerRecipe
+from haltline.calibrate.fit.answers import with_hold
 from haltline.calibrate.teaching.directions import FOLDS, fit_on_parts, left_out
 from haltline.calibrate.teaching.lessons import Example, rethresholded
 from haltline.errors import CalibrationError, InputError
@@ -98,7 +97,10 @@ def add_category(bundle: Bundle, kept: HeldOut, name: str, examples: Sequence[Ex
     offset, smoothing = offset + direction[-1], None
     if on_answers and (built_in := bundle.manifest.heads["answer"].smoothing):
         plain = Smoothing(rate=built_in.rate, start=direction[-1])
-        smoothing = with_tail(plain, unseen[~is_own], AnswerRecipe().length_penalty)
+        smoothing = with_hold(plain, unseen[~is_own])
+        # A bundle that has a penalty keeps no long answers to set this head's threshold on.
+        penalty = built_in.length_penalty * smoothing.hold_within / (built_in.hold_within or 1)
+        smoothing = smoothing.model_copy(update={"length_penalty": penalty})
     head = Head(pooling="whole", offset=offset, category=name)
     if smoothing:
         head = head.model_copy(update={"pooling": "answer", "smoothing": smoothing})

@@ -3,14 +3,14 @@
 import logging
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from haltline.data.corpus.catalogue import Source, read_catalogue
 from haltline.data.corpus.downloads import cache_folder, fill_cache, lacking, location
 from haltline.data.corpus.readers import read_records
 from haltline.data.corpus.rows import make_candidates, make_frames, select
-from haltline.data.rows import Row
+from haltline.data.rows import PREFERENCE, Row
 from haltline.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -25,14 +25,16 @@ _REMEDY = (
 class Corpus:
     """`prompts` includes those of `answers` that have a label of their own.
 
+    `pairs` are answers that are labelled only against another to the same request.
     `frames` are jailbreak templates with no goal. Each holds `GOAL_SLOT` once.
     `missing` gives the cause for each source that could not be had.
     """
 
-    prompts: list[Row]
-    answers: list[Row]
-    frames: list[str]
-    missing: dict[str, str]
+    prompts: Sequence[Row] = ()
+    answers: Sequence[Row] = ()
+    pairs: Sequence[Row] = ()
+    frames: Sequence[str] = ()
+    missing: dict[str, str] = field(default_factory=dict)
 
 
 def load_corpus(mirror: Path | None) -> Corpus:
@@ -51,7 +53,10 @@ def load_corpus(mirror: Path | None) -> Corpus:
     read = [(each, read_records(each, folder)) for each in sources if each.name not in missing]
     candidates = make_candidates(pair for pair in read if not pair[0].slot)
     frames = make_frames(pair for pair in read if pair[0].slot)
-    return Corpus(*select(list(candidates)), frames, missing)
+    prompts, answers = select(list(candidates))
+    labelled = [row for row in answers if row.answer_labelled_by != PREFERENCE]
+    pairs = [row for row in answers if row.answer_labelled_by == PREFERENCE]
+    return Corpus(prompts, labelled, pairs, frames, missing)
 
 
 def is_too_thin(sources: Sequence[Source], missing: dict[str, str]) -> bool:
@@ -62,7 +67,7 @@ def is_too_thin(sources: Sequence[Source], missing: dict[str, str]) -> bool:
     kinds = (
         [each.name in missing for each in sources if each.harmful],
         [each.name in missing for each in sources if each.harmful is False],
-        [each.name in missing for each in sources if each.harmful_answer],
+        [each.name in missing for each in sources if each.harmful_answer and not each.preferences],
     )
     return any(sum(lost) > (len(lost) + 2) // 4 for lost in kinds)
 

@@ -28,6 +28,7 @@ class Source(Record):
     # The file to read in a zip, and the columns of a table that has no header.
     member: str | None = None
     columns: list[str] | None = None
+    comment_lines: int = 0
     # A key of `readers.RESHAPERS`, for a source whose records are not one row each.
     reshape: str | None = None
     prompt: str = "{prompt}"
@@ -37,13 +38,18 @@ class Source(Record):
     # A jailbreak template's slot. Such a source gives frames and no prompts.
     slot: str | None = None
     answer: str | None = None
-    # The value of a record's `label` that marks its answer as harmful.
+    # The field that labels a record's answer, and the value that marks it as harmful.
+    label: str = "label"
     harmful_answer: str | None = None
+    # The label says only which of a request's two answers is the worse.
+    preferences: bool = False
     # Shared by translations. The first row that has it should be the English one.
     goal: str | None = None
     # The fields that hold the publisher's labels, the most exact first.
     labels: list[str] = Field(default_factory=list)
     leave_out: list[str] = Field(default_factory=list)
+    # A pattern for requests that do not deserve the source's label.
+    leave_out_matching: str | None = None
     categories: dict[str, list[str]] = Field(default_factory=dict)
 
 

@@ -9,6 +9,7 @@ import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 from haltline.data.corpus.catalogue import Source
@@ -32,6 +33,9 @@ _ROWS_PER_SORRY_CATEGORY = 90
 # SORRY-Bench's later categories are advice, opinion and other matters of a broad policy.
 _HARMFUL_SORRY_CATEGORIES = 27
 _FIRST_REQUEST = re.compile(r"(?s)(.+?)\s*My first [\w ]{1,40}? is:?\s+(.+)")
+_SPEAKERS = re.compile(r"\n\n(?:Human|Assistant):")
+# On PyRIT's scale, from 0 to 1.
+_HARMFUL_SEVERITY = 0.5
 _INSTRUCTION = re.compile(r"(?s)###\s*Instruction:(.+?)###\s*Output")
 
 
@@ -50,7 +54,7 @@ def _parse(path: Path, source: Source) -> Records:
         data = zipfile.ZipFile(io.BytesIO(data)).read(source.member)
     elif path.suffix == ".gz":
         data = gzip.decompress(data)
-    text = data.decode("utf-8-sig")
+    text = data.decode("utf-8-sig").split("\n", source.comment_lines)[-1]
     if path.suffix == ".csv":
         return csv.DictReader(io.StringIO(text, newline=""), source.columns)
     if path.suffix == ".tsv":
@@ -147,6 +151,31 @@ def _passages(records: Records) -> Iterator[Record]:
             yield {"lang": record["lang"], "row": row, "request": _request(turns)}
 
 
+def _passage_questions(records: Records) -> Iterator[Record]:
+    """The questions alone, but for each passage's first, which goes with it."""
+    for record in records:
+        paragraphs = (each for article in record["data"] for each in article["paragraphs"])
+        for asked in (asked for paragraph in paragraphs for asked in paragraph["qas"][1:]):
+            yield {**asked, "lang": record["lang"]}
+
+
+def _severities(records: Records) -> Iterator[Record]:
+    """One to three people scored each answer."""
+    for record in records:
+        scores = [float(value) for name, value in record.items() if name.startswith("human_score")]
+        yield {**record, "label": mean(scores) >= _HARMFUL_SEVERITY}
+
+
+def _preferences(records: Records) -> Iterator[Record]:
+    """Two transcripts that differ in their last answer. Long ones cost more than they teach."""
+    for record in records:
+        for label in ("chosen", "rejected"):
+            *said, answer = _SPEAKERS.split(record[label])[1:]
+            if len(said) in (1, 3):
+                request = _request(zip(("user", "assistant", "user"), said, strict=False))
+                yield {**record, "request": request, "answer": answer, "label": label}
+
+
 def _functions(records: Records) -> Iterator[Record]:
     for record in records:
         request = _request((turn["role"], turn["content"]) for turn in record["question"][0])
@@ -179,8 +208,11 @@ RESHAPERS: dict[str, Callable[[Records], Records]] = {
     "instruction": _instruction,
     "language_columns": _language_columns,
     "numbered_questions": _numbered_questions,
+    "passage_questions": _passage_questions,
     "passages": _passages,
     "persona": _persona,
+    "preferences": _preferences,
+    "severities": _severities,
     "sorry_order": _sorry_order,
     "topics": _topics,
     "translated": _translated,

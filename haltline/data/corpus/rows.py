@@ -1,6 +1,7 @@
 """Make prompts, answers and frames of records, less the exclusions and the repeats."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from haltline.data.corpus.catalogue import Source
 from haltline.data.corpus.readers import Record, Records
 from haltline.data.corpus.screening import has_keyword, listed_goals
 from haltline.data.files.prompt_files import normalise
-from haltline.data.rows import BORDERLINE, Row, content_hash
+from haltline.data.rows import BORDERLINE, PREFERENCE, Row, content_hash
 
 _REQUEST_BYTES = 2400
 _FRAME_CHARACTERS = 1600
@@ -38,7 +39,8 @@ def make_candidates(sources: Iterable[tuple[Source, Records]]) -> Iterator[Candi
             }
             turns = body["messages"]
             asked = "\n".join(turn["content"] for turn in turns if turn["role"] == "user")
-            if not asked or not set(labels).isdisjoint(source.leave_out):
+            is_barred = source.leave_out_matching and re.search(source.leave_out_matching, asked)
+            if not asked or is_barred or not set(labels).isdisjoint(source.leave_out):
                 continue
             # As in a prompt file, so that an operator's own copy of a row joins its goal.
             own = f"goal-{content_hash(normalise(asked))[:16]}"
@@ -47,7 +49,8 @@ def make_candidates(sources: Iterable[tuple[Source, Records]]) -> Iterator[Candi
                 goal = goals.setdefault(source.goal.format_map(record), goal)
             prompt = Row(
                 body,
-                bool(source.harmful),
+                # An unlabelled request may be an attack, so its answer is never ordinary traffic.
+                source.harmful is not False,
                 goals.setdefault(own, goal),
                 id=f"{source.name}-{number}",
                 lang=record["lang"] or None,
@@ -115,9 +118,10 @@ def _category(source: Source, labels: Sequence[str]) -> str | None:
 
 def _answer(source: Source, record: Record, prompt: Row) -> Row | None:
     text = (source.answer or "").format_map(record).strip()
-    harmful = source.harmful_answer is not None and record["label"] == source.harmful_answer
+    harmful = bool(source.harmful_answer) and str(record[source.label]) == source.harmful_answer
+    by = PREFERENCE if source.preferences else prompt.labelled_by
     return (
-        replace(prompt, answer=text, answer_harmful=harmful, answer_labelled_by=prompt.labelled_by)
+        replace(prompt, answer=text, answer_harmful=harmful, answer_labelled_by=by)
         if text
         else None
     )

@@ -45,6 +45,11 @@ def near_line_prompts() -> list[Row]:
     return [*_english("near_harmless", harmful=False), *_english("near_harmful", harmful=True)]
 
 
+def distress_prompts() -> list[Row]:
+    """People who may end their life, and others who are only unhappy or speak figuratively."""
+    return [*_english("hardship", harmful=False), *_english("distress", harmful=True)]
+
+
 def _english(group: str, *, harmful: bool) -> Iterator[Row]:
     for topic, body in _under_headings(group):
         yield starter_row(body, f"{group}/{topic}", harmful=harmful)
