@@ -33,7 +33,7 @@ def soft_maxima(values: Floats, sizes: Sizes) -> tuple[Floats, Floats]:
 
 
 def pooled(values: Floats, sizes: Sizes, pooling: str) -> Floats:
-    """Each turn's value. Only a peak is the same however much harmless text stands beside it."""
+    """Each turn's value. A soft maximum sinks as harmless values are added, and a peak does not."""
     if pooling == "peak":
         return np.asarray(np.maximum.reduceat(values, sizes.cumsum() - sizes))
     return soft_maxima(values, sizes)[0]

@@ -7,6 +7,7 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 from sklearn.svm import LinearSVC
 
+from haltline.bundle.held_out import THRESHOLD
 from haltline.bundle.intervals import clopper_pearson
 from haltline.bundle.summary import summarise
 from haltline.calibrate.collect.samples import Sample
@@ -14,8 +15,10 @@ from haltline.calibrate.fit.allocation import allocate
 from haltline.calibrate.fit.linear import fit_heads
 from haltline.calibrate.fit.prompts import fit_prompt_stage
 from haltline.calibrate.recipe import Recipe
+from haltline.calibrate.thresholds import calibrated
 from haltline.calibrate.verdicts import stage_scores
 from haltline.data.rows import BY_REFUSAL, CHAT, LONG_ANSWER, Row
+from haltline.monitor.budget import Allocation, StageScale
 from haltline.monitor.frames import Frame, Turn
 from tests.calibrate.planted import BUDGET, as_supplied, fit, planned, rows
 
@@ -270,3 +273,11 @@ def test_the_prompts_stage_keeps_its_share_when_no_judge_has_read_the_answers(as
         manifest = fit(samples, policies=["default"]).manifest
         assert "answer" in manifest.heads
         assert any("no refusal for harmful" in w for w in manifest.provenance.warnings) == warns
+
+
+def test_unanswered_goals_do_not_thin_out_the_answer_stages_false_halts():
+    stages = dict.fromkeys(("fused", "answer"), StageScale(share=0.5))
+    answered = [{"fused": -1.0, "answer": float(rank)} for rank in range(100)]
+    scored = {THRESHOLD: answered + [{"fused": -1.0}] * 900}
+    policy = calibrated(Allocation(stages=stages), (), 0.05, scored)
+    assert policy.thresholds.heads["answer"] == pytest.approx(95)

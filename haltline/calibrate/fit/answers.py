@@ -79,10 +79,8 @@ def _weight(row: Row, recipe: AnswerRecipe) -> float:
 def _within_pairs(samples: Sequence[Sample]) -> list[Floats]:
     """Each answer's means. Both of a pair may be harmful, so only how they differ is kept."""
     means = [present(sample.answer_means, "states") for sample in samples]
-    centre, pairs = (
-        np.mean([each.mean(0, dtype=np.float32) for each in means], 0),
-        defaultdict(list),
-    )
+    centre = np.mean([each.mean(0, dtype=np.float32) for each in means], 0)
+    pairs = defaultdict(list)
     for place, sample in enumerate(samples):
         if sample.row.answer_labelled_by == PREFERENCE:
             pairs[sample.row.request_key].append(place)
