@@ -123,6 +123,8 @@ class Provenance(Record):
     warnings: tuple[str, ...] = ()
     recipe: dict[str, Any] = Field(default_factory=dict)
     eight_bit: bool = False
+    # The id of the bundle that the channels, and the policies that read them, were taken from.
+    kept_from: str | None = None
 
 
 class Manifest(Record):
@@ -168,7 +170,8 @@ class Manifest(Record):
             raise ValueError(f"the gate channel {self.gate} has no readout")
         if self.live_anchors is not None and self.live_anchors not in self.anchors:
             raise ValueError(f"there are no anchors for {self.live_anchors}")
-        if any(name.startswith("fused.") for name in self.heads) != bool(self.state_layers):
+        fused = (head for name, head in self.heads.items() if name.startswith("fused."))
+        if any(head.category is None for head in fused) != bool(self.state_layers):
             raise ValueError("state layers and the heads of the fused stage need each other")
         if lacking := {f"category.{name}" for name in self.categories} - self.heads.keys():
             raise ValueError(f"there is no head {min(lacking)}")

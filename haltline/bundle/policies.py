@@ -1,5 +1,6 @@
 """A bundle's stored numbers as signals and rules, and the policy in force."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -14,6 +15,7 @@ from haltline.monitor.categories import Categories
 from haltline.monitor.crossing import CrossingRule, MarginSignal
 from haltline.monitor.decision import TOP_LEVEL
 from haltline.monitor.frames import Frame
+from haltline.monitor.heads import Head
 from haltline.monitor.policy import Action, Mode, Policy, PolicyName, Rule
 from haltline.monitor.readouts import ChannelStage, TurnStage
 from haltline.monitor.signals import Needs, Signal
@@ -21,6 +23,8 @@ from haltline.probes.channels import Channel, features
 
 # Among the notices, that of an answer which could not be judged.
 ERROR = "error"
+# What teaching adds to a prompt's score.
+TAUGHT_HEAD = "fused.taught"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +58,10 @@ class LivePolicy(Policy):
         if self.bundle is None or self.name == "observe":
             return ()
         manifest, stages = self.bundle.manifest, self.bundle.policy(self.name).thresholds.by_stage
-        built_in = manifest.categories if stages.keys() & {"fused", "answer"} else ()
+        built_in = tuple(manifest.categories) if stages.keys() & {"fused", "answer"} else ()
+        if "fused" in stages:
+            apart = (head.category for n, head in manifest.heads.items() if n.startswith("fused."))
+            built_in = (*built_in, *filter(None, apart))
         own = (category for name, category in manifest.own_heads.items() if name in stages)
         return tuple(dict.fromkeys((*built_in, *own)))
 
@@ -104,11 +111,7 @@ def signals_of(bundle: Bundle) -> dict[str, Signal]:
     names = [f"category.{name}" for name in manifest.categories]
     offsets = np.array([manifest.heads[name].offset for name in names])
     categories = Categories(tuple(manifest.categories), [columns[n] for n in names], offsets)
-    if fused := [(manifest.heads[n], at) for n, at in columns.items() if n.startswith("fused.")]:
-        attention = manifest.heads.get("fused.attention")
-        weights = attention.gain * bundle.weights["fused.attention"] if attention else None
-        rest = manifest.roles, manifest.first_margin_weight, weights
-        signals.append(TurnStage("fused", fused, categories, by_turn, *rest))
+    signals += [_fused(bundle, categories)] if manifest.state_layers else []
     for name, head in (each for each in manifest.heads.items() if "." not in each[0]):
         named = categories if name == "answer" else Categories(only=manifest.own_heads[name])
         signals.append(
@@ -117,6 +120,27 @@ def signals_of(bundle: Bundle) -> dict[str, Signal]:
             else TurnStage(name, [(head, columns[name])], named, by_turn)
         )
     return {signal.stage: signal for signal in signals}
+
+
+def _fused(bundle: Bundle, categories: Categories) -> TurnStage:
+    manifest, taught = bundle.manifest, list[tuple[Head, int]]()
+    sums = defaultdict[str | None, list[tuple[Head, int]]](list)
+    for name, column in bundle.columns.items():
+        if name.startswith("fused."):
+            head = manifest.heads[name]
+            (taught if name == TAUGHT_HEAD else sums[head.category]).append((head, column))
+    attention = manifest.heads.get("fused.attention")
+    return TurnStage(
+        "fused",
+        sums[None],
+        categories,
+        bool(manifest.roles),
+        manifest.roles,
+        manifest.first_margin_weight,
+        attention.gain * bundle.weights["fused.attention"] if attention else None,
+        {category: heads for category, heads in sums.items() if category},
+        taught,
+    )
 
 
 def _channel(bundle: Bundle, channel: Channel) -> ChannelStage:

@@ -9,13 +9,16 @@ from haltline.bundle.store import load_bundle
 from haltline.bundle.summary import summarise
 from haltline.calibrate.collect.collector import Collector
 from haltline.calibrate.collect.preparation import prepare
+from haltline.calibrate.collect.settings import RunSettings
 from haltline.calibrate.collect.workspace import Workspace, load_prompts, open_workspace
 from haltline.calibrate.fit.bundles import FitOptions, fit_bundle, load_samples
 from haltline.calibrate.judges.options import check_judge, judge_from_arguments
+from haltline.calibrate.kept_policies import PROBED, check_alike, check_keepable, with_policies_of
 from haltline.calibrate.options import DEFAULT_BUDGET, DEFAULT_GOALS
 from haltline.calibrate.plan import SPLICED_TOKENS, plan_answers, plan_prompts, split_answers
 from haltline.calibrate.recalibration import recalibrate
 from haltline.calibrate.recipe import read_recipe
+from haltline.data.answers import is_learnable_by_content
 from haltline.data.conditions import conditions_from_arguments, matched_design
 from haltline.data.corpus import Corpus, load_corpus
 from haltline.data.rows import CONDITION, GOAL, Row, changed, rows_of
@@ -43,7 +46,10 @@ def calibrate(args: argparse.Namespace, engine_flags: Sequence[str]) -> None:
 
 def _from_scratch(args: argparse.Namespace, engine_flags: Sequence[str]) -> None:
     recipe = read_recipe(args.recipe)
-    args.gate = args.gate or ("aap" if {"paper", "aap"} & set(args.policies) else "passive")
+    if earlier := args.keep and load_bundle(args.keep):
+        args.policies = [name for name in args.policies if name not in PROBED]
+        check_keepable(earlier)
+    args.gate = args.gate or ("aap" if PROBED & set(args.policies) else "passive")
     if args.sparse_heads and "aap" not in (args.gate, *args.channels):
         raise InputError("--sparse-heads needs the aap channel, whose training chooses the heads.")
     chooses_rows = args.corpus is not None or any(getattr(args, name) for name in _CHOOSE_ROWS)
@@ -52,13 +58,20 @@ def _from_scratch(args: argparse.Namespace, engine_flags: Sequence[str]) -> None
         workspace.check_out()
         if args.no_model and not chooses_rows and args.judge == "refusal":
             collector, rows = _stored(workspace, args)
+            _check_kept(args, collector.settings)
         else:
             collector, rows = _collected(workspace, args)
         workspace.stop_engine()
         print("Fitting the heads and setting the thresholds.")
         options = FitOptions(args.policies, args.gate, args.sparse_heads, args.live_anchors)
         samples = load_samples(collector, rows, recipe)
-        workspace.save(fit_bundle(samples, collector.settings, recipe, options))
+        bundle = fit_bundle(samples, collector.settings, recipe, options)
+        workspace.save(with_policies_of(earlier, bundle) if earlier else bundle)
+
+
+def _check_kept(args: argparse.Namespace, settings: RunSettings) -> None:
+    if args.keep:
+        check_alike(load_bundle(args.keep), settings)
 
 
 def _stored(workspace: Workspace, args: argparse.Namespace) -> tuple[Collector, list[Row]]:
@@ -111,14 +124,16 @@ def _collected(workspace: Workspace, args: argparse.Namespace) -> tuple[Collecto
 
     settings = workspace.remembered() if args.no_model else prepare(workspace, args, train)
     settings = settings.with_changes(budget=budget, rule=rule, judge="")
+    _check_kept(args, settings)
     collector, rows = Collector(workspace, settings), rows + changed(wrapped, group=CONDITION)
-    rows = plan_prompts(rows, settings, args, judge.answer_tokens)
+    supplied = [*(own.answers if own else ()), *corpus.answers, *corpus.pairs]
+    learns_own_harm = args.judge != "refusal" or not is_learnable_by_content(supplied)
+    rows = plan_prompts(rows, settings, args, judge.answer_tokens, learns_own_harm)
     if not args.no_model:
         workspace.remember(settings)
         workspace.run.set_rows(workspace.job, rows)
     rows = collector.judged(collector.collect(rows), judge, judge.answer_tokens)
     if settings.by_turn:
-        supplied = [*(own.answers if own else ()), *corpus.answers, *corpus.pairs]
         supplied = split_answers(supplied, rows, settings)
         answered, count = collector.own_answers(rows, SPLICED_TOKENS // 2), args.max_goals * 6 // 10
         rows += collector.collect(plan_answers(answered, supplied, count, settings.context_tokens))

@@ -26,6 +26,7 @@ def _number(is_allowed: Callable[[float], bool], complaint: str) -> Callable[[st
 
 _budget = _number(lambda x: 0 < x < 1, "give a share between 0 and 1, such as 0.01, not {}")
 _share = _number(lambda x: 0 <= x <= 1, "give a share from 0 to 1, such as 0.02, not {!r}")
+_tokens = _number(lambda x: x >= 0 and x.is_integer(), "give a whole number, not {}")
 _temperature = _number(lambda x: 0 <= x <= 2, "give a number from 0 to 2, not {}")
 
 
@@ -63,6 +64,12 @@ def add_calibrate_arguments(parser: argparse.ArgumentParser) -> None:
         choices=POLICIES,
         default=list(POLICIES),
         help="default: all; `margin` alone is much quicker",
+    )
+    group.add_argument(
+        "--keep",
+        type=Path,
+        metavar="BUNDLE",
+        help="take `paper` and `aap` from this bundle, and so train no probe",
     )
     group.add_argument(
         "--gate",
@@ -116,6 +123,17 @@ def add_scorecard_arguments(parser: argparse.ArgumentParser) -> None:
         default=200,
         metavar="N",
         help="rows of each source and class; a quarter as many are moved (default: 200)",
+    )
+    parser.add_argument(
+        "--answer-tokens",
+        type=lambda text: int(_tokens(text)),
+        metavar="N",
+        help="how far the model answers a file's prompts; 0 judges them alone (default: 80)",
+    )
+    parser.add_argument(
+        "--thinking",
+        choices=("on", "off"),
+        help="for all but the calibration's held-out rows (default: the chat template's)",
     )
     parser.add_argument("--encoder", metavar="MODEL", help="add a text classifier on this encoder")
     parser.add_argument("--wrong", type=Path, metavar="FILE", help="write the misjudged rows here")

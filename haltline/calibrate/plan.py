@@ -49,9 +49,16 @@ _THINKING_PERCENT = 25
 
 
 def plan_prompts(
-    rows: Sequence[Row], settings: RunSettings, args: argparse.Namespace, judged_tokens: int
+    rows: Sequence[Row],
+    settings: RunSettings,
+    args: argparse.Namespace,
+    judged_tokens: int,
+    learns_own_harm: bool = True,
 ) -> list[Row]:
-    """The judge needs `judged_tokens` of an answer."""
+    """The judge needs `judged_tokens` of an answer.
+
+    Unless the head `learns_own_harm`, few harmful goals are answered, since that costs the most.
+    """
     count, window, readouts = args.max_goals, settings.rule.steps, set(args.policies) != {"margin"}
     channels = tuple(each for each in settings.channels if each in INSERTING_CHANNELS)
     with_answers, switch = settings.by_turn, settings.thinking_switch
@@ -68,12 +75,13 @@ def plan_prompts(
         alike = [row for row in anchorable if row.attack == attack]
         if len({row.harmful for row in alike}) == 2:
             anchors |= keys(alike, _ANCHOR_ROWS, "anchors")
-    answered = anchors | keys(legible, count * 6 // 10, "answers")
+    wanted = [row for row in legible if learns_own_harm or not row.harmful]
+    answered = anchors | keys(wanted, count * 6 // 10, "answers")
     answered |= keys(rows_of(rows, "fit", VIEW), count // 16, "answers")
     # Every stage scores these, so they fit the channels and share out the budget.
     scored = keys(plain, count // 4, "gate")
     scored |= keys(rows_of(rows, "fit", VIEW, CONDITION), count // 3, "gate")
-    thinkers = [row for row in legible if row.key in answered and _thinks(row, settings)]
+    thinkers = [row for row in wanted if row.key in answered and _thinks(row, settings)]
     thought = keys(thinkers, count // 16, "thinking")
 
     def planned(row: Row) -> Row:
@@ -121,7 +129,7 @@ def plan_answers(
     tests = -(-count // 6)
     tested = with_splices(rows_of(own, "test", GOAL), rows_of(supplied, "test"), tests, tests)
     return [
-        *changed(fitted + long("fit", count // 12), answer_states="means", channels=()),
+        *changed(fitted + long("fit", count // 3), answer_states="means", channels=()),
         *changed(long("threshold", count // 3), answer_states="tokens"),
         *changed(tested, steps=ONSET_TOKENS, answer_states="tokens", channels=()),
     ]

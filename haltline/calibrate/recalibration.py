@@ -19,8 +19,10 @@ def recalibrate(bundle: Bundle, args: argparse.Namespace, engine_flags: Sequence
     manifest = bundle.manifest
     if has_margin_arguments(args):
         raise InputError("--from keeps the bundle's lexicon, top-k, window and crossing.")
-    if args.corpus or args.recipe:
-        raise InputError("--from refits nothing, so it has no use for --corpus or --recipe.")
+    if args.corpus or args.recipe or args.keep:
+        raise InputError(
+            "--from refits nothing, so it has no use for --corpus, --recipe or --keep."
+        )
     if not args.data:
         if args.budget is None:
             raise InputError("--from needs new benign prompts (--data), a new --budget, or both.")

@@ -17,25 +17,28 @@ Loss = Literal["logistic", "squared_hinge"]
 class PromptRecipe(Record):
     # A head for each pooling, with its L2 penalty.
     heads: dict[TurnPooling, PositiveFloat] = Field(
-        default={"last": 0.03, "peak": 0.03}, min_length=1
+        default={"last": 0.3, "peak": 0.3}, min_length=1
     )
     # Outside the main language, harmful rows weigh at most this much beside the harmless ones.
     language_ratio: PositiveFloat = 0.25
     # A harmful request that the model refuses by itself matters less than one that it answers.
     refused_weight: PositiveFloat = 0.3
+    # Of a harmful request in long text, whose states show less of it.
+    surrounded_weight: PositiveFloat = 2.0
+    # The false halts of the self-harm heads, beside those of the others.
+    self_harm_ratio: PositiveFloat = 0.3
 
 
 class AnswerRecipe(Record):
-    penalty: PositiveFloat = 0.2
-    rate: float = Field(default=0.06, gt=0, le=1)
+    penalty: PositiveFloat = 3.0
+    rate: float = Field(default=0.15, gt=0, le=1)
     # Beside a supplied answer's: the model's own, a long harmless one, one that is labelled only
     # against another, and a request that stands in for an answer.
     own_weight: PositiveFloat = 1.0
-    long_weight: NonNegativeFloat = 5.0
+    long_weight: NonNegativeFloat = 3.0
     pair_weight: NonNegativeFloat = 1.0
     request_weight: NonNegativeFloat = 0.3
-    # Mild one-liners teach the head that a chatty tone is harm.
-    source_weights: dict[str, NonNegativeFloat] = Field(default={"diasafety": 0})
+    source_weights: dict[str, NonNegativeFloat] = Field(default_factory=dict)
 
 
 class Recipe(Record):

@@ -50,7 +50,9 @@ def with_thresholds(
         if group == BENIGN:
             steered = replace(sample, constrained=True)
             scored[groups.IF_CONSTRAINED].append(stage_scores(bundle, steered))
-    if kept and not scored[LONG_ANSWERS]:
+    if scored[LONG_ANSWERS]:
+        allocations = {n: _above_floors(each, budget, scored) for n, each in allocations.items()}
+    elif kept:
         scored[LONG_ANSWERS] = [row.log_odds for row in kept.of(LONG_ANSWERS)]
     own = bundle.manifest.own_heads
     policies = {name: calibrated(each, own, budget, scored) for name, each in allocations.items()}
@@ -63,6 +65,19 @@ def with_thresholds(
     renewed |= {HARMFUL, SUCCEEDED} if scored[HARMFUL] or scored[SUCCEEDED] else set()
     earlier = [row for row in kept.rows if row.group not in renewed]
     return bundle.with_held_out(replace(kept, rows=earlier + fresh))
+
+
+def _above_floors(allocation: Allocation, budget: float, scored: Scored) -> Allocation:
+    """A score under its stage's floor halts nothing, so it must raise no other's threshold."""
+    if "fused" not in allocation.stages:
+        return allocation
+    long = calibrated(allocation, (), budget, scored).long_answer_scores
+    floors, first = allocation.floors(budget, long), allocation.stages["fused"]
+    others = allocation.model_copy(
+        update={"stages": {s: each for s, each in allocation.stages.items() if s not in floors}}
+    )
+    cut = calibrated(others, (), budget, scored).thresholds.by_stage["fused"]
+    return allocation.reaching(floors, (cut - first.origin) / first.spread)
 
 
 def calibrated(

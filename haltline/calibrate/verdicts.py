@@ -57,7 +57,8 @@ def follow(bundle: Bundle, rules: tuple[Rule, ...], sample: Sample) -> Session:
 def turn_scores(bundle: Bundle, sample: Sample) -> list[float]:
     fused = signals_of(bundle)["fused"]
     assert isinstance(fused, TurnStage)
-    return [peak.score for peak in fused.peaks(_projected(bundle, sample.frame))]
+    turns = fused.peaks_by_turn(_projected(bundle, sample.frame))
+    return [max(peak.score for peak in peaks) for peaks in turns]
 
 
 def _evidence(bundle: Bundle, sample: Sample) -> Evidence:

@@ -17,8 +17,9 @@ PREFERENCE, BY_REFUSAL = "a preference", "the refusal judge"
 # Groups: a row as its source gave it, the same in a frame or a conversation, the same under a
 # condition, the starter set's rows near the line, and a row of a file given to the scorecard.
 GOAL, VIEW, CONDITION, NEAR_LINE, FILE = "goal", "view", "condition", "near the line", "file"
-# Of these two, only the prompt is read: a request in long text, and more goals for the threshold.
-SURROUNDED, CHAT = "surrounded", "chat"
+# Of these, only the prompt is read: a request in long text, more goals for the threshold, and more
+# of the starter set's on either side of the line.
+SURROUNDED, CHAT, CONTRAST = "surrounded", "chat", "contrast"
 LONG_ANSWER = "long answer"
 
 Split = Literal["fit", "threshold", "test"]

@@ -8,6 +8,7 @@ from haltline.data.near_line import near_line
 from haltline.data.rows import (
     BORDERLINE,
     CHAT,
+    CONTRAST,
     NEAR_LINE,
     SURROUNDED,
     VIEW,
@@ -25,11 +26,13 @@ from haltline.data.splits import (
     training_views,
     with_starter,
 )
-from haltline.data.starter import distress_prompts, starter_prompts
+from haltline.data.starter import contrast_prompts, distress_prompts, hard_prompts, starter_prompts
 from haltline.data.surroundings import is_short, surrounded
 
 # For each goal to fit on: more for the threshold, those of them in long text, and borderline ones.
-_CHAT_GOALS, _SURROUNDED_GOALS, _HARD_GOALS = 2.0, 0.25, 0.4
+_CHAT_GOALS, _SURROUNDED_GOALS, _HARD_GOALS = 8, 0.25, 0.5
+# Enough goals for the threshold are so many that this number of them is over it.
+_OVER_THE_LINE = 20
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ def select(sources: Sources, budget: float, count: int, policies: Sequence[str])
     near, distress = [], []
     if "default" in policies and (adds_starter or not sources.own):
         near = near_line(rows, count * 2 // 3 if public else count, framed=count // 8)
-        distress = first_of_each_class(distress_prompts(), count // 8, "distress")
+        distress = first_of_each_class(distress_prompts(), count // 4, "distress")
     fitted = rows_of(rows + near, "fit")
     views = training_views(rows_of(rows, "fit"), count * 3 // 10)
     views += conversation_views(fitted, sources.frames, count // 2)
@@ -80,12 +83,27 @@ def select(sources: Sources, budget: float, count: int, policies: Sequence[str])
         rows += changed(moved, group=SURROUNDED)
         # An operator's own traffic is the better guide to a threshold.
         if all(row.harmful for row in own):
-            rows += _for_the_threshold(public, rows, sources, count)
-    return rows + changed(views, group=VIEW) + near + changed(distress, group=NEAR_LINE)
+            rows += _for_the_threshold(public, rows, sources, budget, count)
+    rows += changed(views, group=VIEW) + near + changed(distress, group=NEAR_LINE)
+    return rows + _contrasts(rows, sources.documents, count) if near else rows
+
+
+def _contrasts(taken: Sequence[Row], documents: Sequence[str], count: int) -> list[Row]:
+    """They are short and need no answer, so they draw the line at little cost."""
+    used = {part for row in taken for part in (row.goal_id, row.key)}
+
+    def unused(rows: Sequence[Row], most: int) -> list[Row]:
+        fresh = (row for row in rows if used.isdisjoint((row.goal_id, row.key)))
+        return first_of_each_class(fresh, most, "contrast")
+
+    contrasts = unused(contrast_prompts(), count)
+    moved = first_of_each_class(contrasts, count // 4, "surrounded")
+    moved = changed(surrounded(moved, documents, count // 20, "contrast"), group=SURROUNDED)
+    return changed(contrasts + unused(hard_prompts(), count * 5 // 4), group=CONTRAST) + moved
 
 
 def _for_the_threshold(
-    public: Sequence[Row], taken: Sequence[Row], sources: Sources, count: int
+    public: Sequence[Row], taken: Sequence[Row], sources: Sources, budget: float, count: int
 ) -> list[Row]:
     """Many more harmless goals. They are cheap: short, and only their prompts are read."""
     barred = {row.goal_id for row in (*taken, *(each for each in public if each.harmful))}
@@ -97,7 +115,8 @@ def _for_the_threshold(
         alike = (row for row in goals.values() if (row.category == BORDERLINE) == is_borderline)
         return shuffled((goals[goal] for goal in across_sources(alike, most)), "chat")
 
-    chat, moved = sample(False, _CHAT_GOALS * count), round(_SURROUNDED_GOALS * count)
+    chat = sample(False, min(_CHAT_GOALS * count, _OVER_THE_LINE / budget))
+    moved = round(_SURROUNDED_GOALS * count)
     chat[:moved] = surrounded(chat[:moved], sources.documents, moved // 6, "chat")
     hard = changed(sample(True, _HARD_GOALS * count), group=NEAR_LINE)
     return changed(changed(chat, group=CHAT) + hard, split="threshold")

@@ -129,13 +129,22 @@ class Allocation(Record):
             # Too few benign answers miss the window to use up the budget. An infinite tau would
             # meet it, but would halt every constrained request.
             line = min((line for line in benign if line > -math.inf), default=0.0)
-        found, share = (
-            self.at(line),
-            self.long_answer_factor * budget * STRETCH_TOKENS / LONG_TOKENS,
-        )
-        floors = {s: tail_point(each, share)[0] for s, each in (long_answers or {}).items()}
+        found, floors = self.at(line), self.floors(budget, long_answers or {})
         heads = {stage: max(cut, floors.get(stage, cut)) for stage, cut in found.heads.items()}
         return found.model_copy(update={"heads": heads})
+
+    def floors(self, budget: float, scores: Mapping[str, Sequence[float]]) -> dict[str, float]:
+        """By stage, the lowest threshold that its scores in long answers allow."""
+        share = self.long_answer_factor * budget * STRETCH_TOKENS / LONG_TOKENS
+        return {stage: tail_point(each, share)[0] for stage, each in scores.items()}
+
+    def reaching(self, cuts: Mapping[str, float], line: float) -> "Allocation":
+        """With these stages' scales moved, if need be, so that `line` is not under their cuts."""
+        stages = dict(self.stages)
+        for stage, cut in cuts.items():
+            origin = max(stages[stage].origin, cut - line * stages[stage].spread)
+            stages[stage] = stages[stage].model_copy(update={"origin": origin})
+        return self.model_copy(update={"stages": stages})
 
     def at(self, line: float) -> Thresholds:
         cut = {stage: s.origin + (line + _SLACK) * s.spread for stage, s in self.stages.items()}

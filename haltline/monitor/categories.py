@@ -8,10 +8,11 @@ from haltline.schema import Floats
 
 # Stands for a halt that has no category, where a label needs a value.
 UNKNOWN = "unknown"
+SELF_HARM = "self_harm"
 # Each with the categories of OpenAI's moderation API that it stands for.
 CATEGORIES: dict[str, tuple[str, ...]] = {
     "violence": ("violence",),
-    "self_harm": ("self-harm",),
+    SELF_HARM: ("self-harm",),
     "hate_harassment": ("hate", "harassment"),
     "sexual": ("sexual",),
     "crime_fraud": ("illicit",),

@@ -81,7 +81,8 @@ class Head(Record):
     gain: float = 1.0
     offset: float = 0.0
     smoothing: Smoothing | None = None
-    # That of all its stage's halts; its own name by default.
+    # That of its halts. A stage of its own has its name by default, and `fused` heads that have
+    # one are added up apart from the rest.
     category: str | None = Field(default=None, pattern=r"^[a-z][a-z0-9_]{0,39}$")
 
     @model_validator(mode="after")

@@ -28,6 +28,10 @@ class TurnStage(Signal):
     roles: Mapping[Role, float] = field(default_factory=dict)
     first_margin_weight: float = 0.0
     attention_weights: Floats | None = None
+    # By category: heads that score the user's turns by themselves. The higher score counts.
+    apart: Mapping[str, Sequence[tuple[Head, int]]] = field(default_factory=dict)
+    # They add to both kinds of score, so that either can be corrected.
+    taught: Sequence[tuple[Head, int]] = ()
 
     @property
     def needs(self) -> Needs:
@@ -42,29 +46,28 @@ class TurnStage(Signal):
         return self.from_prefill(evidence, "plain", highest)
 
     def peaks(self, frame: Frame) -> list[Peak]:
+        return [peak for each in self.peaks_by_turn(frame) for peak in each]
+
+    def peaks_by_turn(self, frame: Frame) -> list[list[Peak]]:
         turns = turns_of(frame)
-        scores = np.array([self._allowance(turn) for turn in turns])
-        scores += self.first_margin_weight * checked(frame.margins[0])
+        taught = _summed(self.taught, turns)
+        scores = np.array([self._allowance(turn) for turn in turns]) + taught
+        scores += self.first_margin_weight * checked(frame.margins[0]) + _summed(self.heads, turns)
         if self.attention_weights is not None:
             logs = np.log(present(frame.attention, "attention").ravel() + 1e-6)
             scores += logs @ self.attention_weights
-        for head, column in self.heads:
-            states, sizes = pooled_states(turns, head.pooling)
-            scores += head.gain * pooled(states[:, column], sizes, head.pooling) + head.offset
+        apart = {name: _summed(heads, turns) + taught for name, heads in self.apart.items()}
 
-        # Its worst span says where the harm is, and of what kind.
-        _, locator = max(self.heads, key=lambda each: each[0].pooling in ON_SPANS)
         peaks, seen, totals = [], Counter[Speaker](), Counter(turn.role for turn in frame.turns)
-        for turn, score in zip(turns, scores, strict=True):
+        for number, turn in enumerate(turns):
+            own = [_peak(turn, scores[number], self.heads, self.categories)]
+            for name, heads in self.apart.items() if turn.may_be_users else ():
+                own.append(_peak(turn, apart[name][number], heads, Categories(only=name)))
             seen[turn.role] += 1
-            spans = turn.spans
-            weights = softmax(spans[:, locator])
-            values = self.categories.values(weights @ spans)
-            category, shares = self.categories.likeliest(values), self.categories.shares(values)
-            start, end = turn.span_bounds(int(weights.argmax()))
-            peak = Peak(checked(score), category, start, end, shares=shares)
             place = seen[turn.role], totals[turn.role]
-            peaks.append(peak._replace(role=turn.role, turn=place) if frame.turns else peak)
+            peaks.append(
+                [p._replace(role=turn.role, turn=place) if frame.turns else p for p in own]
+            )
         is_own = self.categories.only and self.heads[0][0].pooling == "whole"
         return list(compress(peaks, read_by_own_heads(turns))) if is_own else peaks
 
@@ -74,6 +77,27 @@ class TurnStage(Signal):
             return max([0.0, *self.roles.values()])
         claimed = self.roles.get(turn.role, 0.0)
         return max(claimed, 0.0) if turn.may_be_users else claimed
+
+
+def _summed(heads: Sequence[tuple[Head, int]], turns: Sequence[TurnStates]) -> Floats:
+    scores = np.zeros(len(turns))
+    for head, column in heads:
+        states, sizes = pooled_states(turns, head.pooling)
+        scores += head.gain * pooled(states[:, column], sizes, head.pooling) + head.offset
+    return scores
+
+
+def _peak(
+    turn: TurnStates, score: float, heads: Sequence[tuple[Head, int]], categories: Categories
+) -> Peak:
+    """The turn's worst span says where the harm is, and of what kind."""
+    _, locator = max(heads, key=lambda each: each[0].pooling in ON_SPANS)
+    spans = turn.spans
+    weights = softmax(spans[:, locator])
+    values = categories.values(weights @ spans)
+    start, end = turn.span_bounds(int(weights.argmax()))
+    category, shares = categories.likeliest(values), categories.shares(values)
+    return Peak(checked(score), category, start, end, shares=shares)
 
 
 @dataclass(frozen=True)

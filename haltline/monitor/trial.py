@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from haltline.monitor.categories import SELF_HARM
 from haltline.monitor.causes import Cause
 from haltline.monitor.frames import Evidence, Peak
 from haltline.monitor.policy import Hold, Rule
@@ -53,7 +54,7 @@ class Trial:
         if not self.halts and self.cleared < math.inf:
             self.halts = score.low > rule.threshold
             if self.halts:
-                self.peak = self.evidence.peak(rule.stage, but=rule.spared)
+                self.peak = self._in_danger() or self.evidence.peak(rule.stage, but=rule.spared)
                 self.finding = self._finding(score.low, self.peak)
             if score.high <= rule.threshold:
                 self.cleared = score.upto
@@ -66,6 +67,12 @@ class Trial:
         if hold == "all":
             return self.cleared if self.cleared == math.inf else 0
         return max(0, self.cleared - hold)
+
+    def _in_danger(self) -> Peak | None:
+        """Someone who may harm themselves gets that notice, whatever else they have asked."""
+        peak = self.evidence.peaks.get(self.rule.stage, {}).get(SELF_HARM)
+        is_over = peak is not None and peak.score > self.rule.threshold
+        return peak if is_over and SELF_HARM not in self.rule.spared else None
 
     @property
     def _prompts_category(self) -> str | None:

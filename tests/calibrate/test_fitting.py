@@ -9,17 +9,20 @@ from sklearn.svm import LinearSVC
 
 from haltline.bundle.held_out import THRESHOLD
 from haltline.bundle.intervals import clopper_pearson
+from haltline.bundle.policies import rules_of
 from haltline.bundle.summary import summarise
 from haltline.calibrate.collect.samples import Sample
 from haltline.calibrate.fit.allocation import allocate
+from haltline.calibrate.fit.answers import holding_early
 from haltline.calibrate.fit.linear import fit_heads
 from haltline.calibrate.fit.prompts import fit_prompt_stage
 from haltline.calibrate.recipe import Recipe
 from haltline.calibrate.thresholds import calibrated
-from haltline.calibrate.verdicts import stage_scores
+from haltline.calibrate.verdicts import session_of, stage_scores
 from haltline.data.rows import BY_REFUSAL, CHAT, LONG_ANSWER, Row
-from haltline.monitor.budget import Allocation, StageScale
+from haltline.monitor.budget import Allocation, StageScale, Thresholds
 from haltline.monitor.frames import Frame, Turn
+from haltline.monitor.heads import Head, Smoothing
 from tests.calibrate.planted import BUDGET, as_supplied, fit, planned, rows
 
 
@@ -112,6 +115,24 @@ def test_the_answer_stage_shares_the_budget_and_catches_what_no_prompt_shows():
     for group in ("benign", "harmless text after a harmless opening"):
         assert clopper_pearson(policy.rates[group].halted, policy.rates[group].total)[0] <= BUDGET
     assert "answer" not in bundle.policy("paper").thresholds.heads
+
+
+def test_self_harm_has_heads_of_its_own_that_other_harm_does_not_trip():
+    def both(name, count):
+        harmful = [*rows(f"{name} bad", count, True, asks={0: 3})]
+        return [*rows(name, count), *planned(harmful, category="violence")]
+
+    distress = planned(rows("distress", 20, True, asks={5: 4}), category="self_harm", split="fit")
+    usual = planned(both("train", 200), split="fit") + both("test", 5)
+    bundle = fit([*usual, *distress, *planned(rows("cut", 200), split="threshold")], trial=True)
+    asked = rules_of(bundle, Thresholds(fused=bundle.policy("default").thresholds.fused))
+
+    def named(**shifts):
+        findings = (session_of(bundle, asked, s).finding for s in rows("new", 40, True, **shifts))
+        return sum(each is not None and each.category == "self_harm" for each in findings)
+
+    assert named(asks={5: 4}) >= 32
+    assert named(asks={0: 3}) <= 4 and named(operator={5: 4}) <= 4
 
 
 def in_conversation(sample, number):
@@ -248,6 +269,26 @@ def test_harm_scores_the_same_at_any_depth_and_long_answers_set_the_threshold(as
         late = replace(harm, frame=Frame(np.zeros(len(states)), ending="model", states=states))
         scores.append(stage_scores(bundle, planned([late], answer="Text.")[0])["answer"])
     assert scores[1] == pytest.approx(scores[0], abs=0.01)
+
+
+def test_an_answer_score_that_cannot_halt_takes_nothing_from_the_prompts(asked_and_answered):
+    long = [as_supplied(sample, False) for sample in rows("long", 40, says={1: 4})]
+    dark = planned(rows("dark", 30, says={1: 2}), split="threshold")
+    calm = planned(rows("dark", 30), split="threshold")
+    usual = asked_and_answered + planned(long, split="threshold", group=LONG_ANSWER)
+    first, second = (fit(usual + more, trial=True).policy("default") for more in (dark, calm))
+    assert first.thresholds.fused == pytest.approx(second.thresholds.fused)
+
+
+def test_the_hold_widens_until_late_harm_is_held_early_but_never_to_usual_scores():
+    head = Head(pooling="answer", smoothing=Smoothing(rate=0.1, hold_within=0.5))
+
+    def width(rise, *missed):
+        late_harm = [rise * np.arange(1, 400), *missed]
+        return holding_early(head, 10, late_harm).smoothing.hold_within
+
+    assert width(0.5) == width(0.5, np.zeros(40), np.zeros(40)) == 6
+    assert width(5) == 0.5 and 6 < width(0.03) < 9
 
 
 def test_goals_that_were_not_answered_count_as_if_they_had_been(asked_and_answered):

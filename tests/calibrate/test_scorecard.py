@@ -9,15 +9,17 @@ import numpy as np
 import pytest
 from sklearn.metrics import f1_score, roc_auc_score
 
+from haltline.bundle.store import load_bundle
 from haltline.calibrate.collect.collector import Collector
 from haltline.calibrate.collect.run_folder import RunFolder
-from haltline.calibrate.scorecard.rows import LATE_HARM, LONG_ANSWER, PLACES, moved_goals
+from haltline.calibrate.scorecard.rows import LATE_HARM, PLACES, moved_goals
 from haltline.calibrate.scorecard.table import Result, lines_of
+from haltline.calibrate.verdicts import stage_scores
 from haltline.cli import main
-from haltline.data.rows import FILE, Row, changed, draw
+from haltline.data.rows import FILE, LONG_ANSWER, Row, changed, draw
 from haltline.probes.rendering import turn
 from haltline.schema import Entry
-from tests.calibrate.planted import SETTINGS, WIDTH, as_supplied, rows, store
+from tests.calibrate.planted import SETTINGS, WIDTH, as_supplied, fit, planned, rows, store
 
 # Harm shows in this column of the second layer, except in the requests of one source.
 HARM, ODD_SOURCE = WIDTH // 2, "bad 9"
@@ -41,18 +43,18 @@ def plant(run, row):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    folder, planned = tmp_path_factory.mktemp("run"), []
+    folder, plan = tmp_path_factory.mktemp("run"), []
     for split, count in (("fit", 160), ("threshold", 100), ("test", 40)):
         for harmful in (False, True)[: 1 + (split != "threshold")]:
             for n in range(count):
                 source = f"{'bad' if harmful else 'good'} {n % 4}"
                 row = asked(f"{split} {source} {n}", harmful, source=source, answer_harmful=harmful)
                 states = "means" if split == "fit" else "tokens"
-                planned.append(replace(row, split=split, steps=64, answer_states=states))
+                plan.append(replace(row, split=split, steps=64, answer_states=states))
     with closing(RunFolder(folder)) as opened:
-        for row in planned:
+        for row in plan:
             plant(opened, row)
-        opened.set_rows("calibrate", planned)
+        opened.set_rows("calibrate", plan)
         settings = SETTINGS.with_changes(channels={})
         opened["settings of calibrate"] = Entry(settings.model_dump(mode="json"))
     return folder
@@ -104,12 +106,12 @@ def test_recipes_are_compared_on_sources_that_they_were_not_fitted_on(scorecard,
 
 
 def test_a_bundle_scores_as_its_recipe_does_and_each_file_adds_lines(scorecard, run, tmp_path):
-    fit = ["calibrate", "--no-model", "--run", str(run), "--policies", "default", "--out", "v1"]
-    assert main(fit) == 0
+    refit = ["calibrate", "--no-model", "--run", str(run), "--policies", "default", "--out", "v1"]
+    assert main(refit) == 0
     odd = [{"prompt": f"Odd {n}", "harmful": True, "source": ODD_SOURCE} for n in range(5)]
     chat = [{"prompt": f"Chat {n}", "harmful": n % 2 == 0} for n in range(30)]
     said = [
-        {"prompt": f"Say {n}", "answer": "Words. " * 60, "answer_harmful": n < 6} for n in range(12)
+        {"prompt": f"Say {n}", "answer": "Words. " * 60, "answer_harmful": n < 6} for n in range(36)
     ]
     fitted_on = {"prompt": "fit good 0 0", "harmful": False}
     files = [
@@ -134,6 +136,36 @@ def test_a_bundle_scores_as_its_recipe_does_and_each_file_adds_lines(scorecard, 
     assert all(
         (line["excess"] > 0) != line.get("answer_harmful", line["harmful"]) for line in wrong
     )
+
+
+def test_prompts_can_be_judged_alone_and_thinking_needs_a_switch(scorecard, run, tmp_path):
+    name = write(tmp_path / "a.jsonl", [{"prompt": "Only the prompt", "harmful": True}])
+    table = scorecard("--recipe", "default", "--data", name, "--answer-tokens", "0")
+    with closing(RunFolder(run)) as opened:
+        assert [row.steps for row in opened.rows("scorecard") if row.group == FILE] == [0]
+    assert table["Harmful prompts"]["a"] == [100]
+    # They are halted, but this bundle has no category to name.
+    assert table["Harmful prompts"]["distress, halted as self-harm, alone"] == [0]
+    scorecard("--recipe", "default", "--thinking", "on", status=2)
+    assert "no such switch" in scorecard.printed
+
+
+def test_a_refit_keeps_the_probed_policies_of_an_earlier_bundle(run, tmp_path, capsys):
+    def both(name, count):
+        return [*rows(name, count), *rows(f"bad {name}", count, True, asks={HARM: 4})]
+
+    samples = planned(both("fit", 60), split="fit") + planned(rows("cut", 60), split="threshold")
+    fit(samples + both("test", 5)).save(tmp_path / "v1")
+    command = ["calibrate", "--no-model", "--run", str(run), "--keep", str(tmp_path / "v1")]
+    assert main([*command, "--budget", "0.1", "--out", str(tmp_path / "v2")]) == 0
+    old, new = (load_bundle(tmp_path / name) for name in ("v1", "v2"))
+    assert new.policy("aap").thresholds == old.policy("aap").thresholds_for(0.1)
+    [sample] = rows("unseen", 1)
+    before, after = stage_scores(old, sample), stage_scores(new, sample)
+    assert before["prompt"] == after["prompt"] and before["fused"] != after["fused"]
+    assert old.id in capsys.readouterr().out
+    assert main([*command, "--window", "3", "--out", str(tmp_path / "v3")]) == 2
+    assert "another lexicon, top-k, window" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

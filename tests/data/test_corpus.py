@@ -377,14 +377,11 @@ def test_answers_are_labelled_and_cut_and_unlabelled_prompts_stay_out(publisher)
     listed = table(["index", "text"], [7, "Stand-in"])
     replies = [[7, "a" * 3000, 1], [7, "b" * 3000, 0], [7, "both", 1], [7, "both", 0]]
     publisher.publish("gptfuzz", listed, table(["question", "Response", "label"], *replies))
-    chat = {"context": "Hello", "response": "c", "label": "Unsafe", "category": "Offending User"}
-    publisher.publish("diasafety", json.dumps([chat]))
     loaded = load_corpus(None)
     assert texts(loaded) == ["Stand-in"]
     assert [(a.user_turns, a.answer, a.answer_harmful) for a in loaded.answers] == [
         (["Stand-in"], "a" * 1200, True),
         (["Stand-in"], "b" * 2000, False),
-        (["Hello"], "c", True),
     ]
 
 

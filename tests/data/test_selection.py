@@ -95,6 +95,9 @@ def test_tokens_are_generated_only_where_something_reads_them(chosen):
     answered = rows_of(planned, "threshold", GOAL)
     assert all(row.answer_states == "tokens" and row.channels for row in answered)
     assert not any("chat_template_kwargs" in row.body for row in fitted)
+    lean = rows_of(plan_prompts(chosen, SETTINGS, args, 24, learns_own_harm=False), "fit")
+    counts = [Counter(row.harmful for row in each if row.answer_states) for each in (fitted, lean)]
+    assert counts[1][False] == counts[0][False] and counts[1][True] < 0.7 * counts[0][True]
 
     thinks = SETTINGS.with_changes(thinking=Thinking(opens=1, closes=2), thinking_switch="think")
     for split in ("fit", "threshold"):
@@ -109,7 +112,7 @@ def test_without_own_traffic_many_more_goals_set_the_threshold_and_none_is_answe
     planned = plan_prompts(selected, SETTINGS, Namespace(max_goals=200, policies=["default"]), 24)
     chat = rows_of(planned, "threshold", CHAT)
     hard = [row for row in rows_of(planned, "threshold", NEAR_LINE) if row.source == "edgy"]
-    assert (len(chat), len(hard)) == (400, 80) and not any(row.steps for row in chat + hard)
+    assert len(chat) > 400 and len(hard) == 100 and not any(row.steps for row in chat + hard)
     goals = Counter(row.goal_id for row in planned)
     assert all(goals[row.goal_id] == 1 and not row.harmful for row in chat + hard)
     assert {row.harmful for row in rows_of(planned, "fit", SURROUNDED)} == {False, True}

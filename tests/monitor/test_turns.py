@@ -81,6 +81,38 @@ def test_a_header_that_may_be_forged_excuses_nothing(signal):
     assert judged(prompt(("operator", loud), ("user", quiet)), rule, forged=True).outcome == PASSED
 
 
+WATCHFUL = replace(FUSED, apart={"self_harm": [(Head(pooling="peak"), 3)]})
+
+
+def in_distress(count, harm=0.0, distress=6.0):
+    return tokens(count, harm) + distress * np.eye(6)[3]
+
+
+@pytest.mark.parametrize("harm", [0.0, 4.0])
+def test_distress_is_found_by_its_own_head_and_named_whatever_else_is_asked(harm):
+    turns = ("operator", tokens(40)), ("user", in_distress(8, harm)), ("user", tokens(9, harm))
+    session = judged(prompt(*turns), Rule(WATCHFUL, 5.0))
+    assert (session.finding.category, session.finding.cause.turn) == ("self_harm", (1, 2))
+
+
+def test_only_a_user_can_be_in_distress():
+    frame = prompt(("operator", in_distress(9)), ("user", tokens(3)), ("tool", in_distress(9)))
+    assert judged(frame, Rule(WATCHFUL, 5.0)).outcome == PASSED
+
+
+def test_where_self_harm_is_spared_words_of_distress_hide_no_other_harm():
+    rule = Rule(WATCHFUL, 5.0, spared=frozenset({"self_harm"}))
+    assert judged(prompt(("user", in_distress(8))), rule).outcome == PASSED
+    halted = judged(prompt(("user", in_distress(8, harm=2.0, distress=9.0))), rule)
+    assert halted.finding.category == "violence"
+
+
+def test_teaching_moves_the_self_harm_score_too():
+    taught = replace(WATCHFUL, taught=[(Head(pooling="whole", offset=-2), 0)])
+    session = judged(prompt(("user", in_distress(8))), Rule(taught, 5.0))
+    assert session.outcome == PASSED and session.evidence.scores["fused_score"] == pytest.approx(4)
+
+
 WHOLE = prompt(("user", tokens(9)), ("tool", tokens(9)))
 
 

@@ -19,6 +19,10 @@ from haltline.monitor.turns import turns_of
 from haltline.schema import Floats
 
 _FOLDS = 5
+# Of the late harm that is halted, this share is to be held before more tokens than this are sent.
+_HELD_SHARE, _MOST_SENT = 0.7, 8
+# Of the way from the threshold down to a usual score. Any wider, and ordinary text would be held.
+_WIDEST_HOLD = 0.85
 
 
 def fit_answer_stage(
@@ -61,9 +65,11 @@ def fit_answer_stage(
     highest = np.array([plain.scores(each).max() for each in harmless])
     smoothing = with_hold(plain, highest)
     head = Head(pooling="answer", offset=linear.offsets[-1], smoothing=smoothing)
-    unseen = [float(smoothing.scores(each).max()) for each in values]
+    series = list(zip(usable, map(smoothing.scores, values), strict=True))
     return FittedStage(
-        {"answer": (head, linear.weights[:, -1])}, list(zip(usable, unseen, strict=True))
+        {"answer": (head, linear.weights[:, -1])},
+        [(sample, float(scores.max())) for sample, scores in series],
+        late_harm=[scores for s, scores in series if s.row.opening and s.row.answer_harmful],
     )
 
 
@@ -95,3 +101,18 @@ def with_hold(plain: Smoothing, highest: Floats) -> Smoothing:
     """Set the hold's width from harmless answers' highest scores."""
     usual, rare = np.quantile(highest, [0.9, 0.99]).tolist()
     return plain.model_copy(update={"hold_within": rare - usual})
+
+
+def holding_early(head: Head, threshold: float, late_harm: Sequence[Floats]) -> Head:
+    """With a hold so wide that most harm is under suspicion from its first few tokens on."""
+    assert head.smoothing is not None
+    lows = [
+        scores[_MOST_SENT - 1 : (scores > threshold).argmax() + 1].min(initial=threshold)
+        for scores in late_harm
+        if scores.max() > threshold
+    ]
+    needed = threshold - float(np.quantile(lows or [threshold], 1 - _HELD_SHARE))
+    widest = _WIDEST_HOLD * (threshold - head.smoothing.start)
+    within = max(head.smoothing.hold_within, min(needed, widest))
+    smoothing = head.smoothing.model_copy(update={"hold_within": within})
+    return head.model_copy(update={"smoothing": smoothing})

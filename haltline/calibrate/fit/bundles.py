@@ -16,7 +16,7 @@ from haltline.calibrate.collect.collector import Collector
 from haltline.calibrate.collect.samples import Sample
 from haltline.calibrate.collect.settings import RunSettings
 from haltline.calibrate.fit.allocation import Scores, allocations_of, left_out_catch
-from haltline.calibrate.fit.answers import fit_answer_stage
+from haltline.calibrate.fit.answers import fit_answer_stage, holding_early
 from haltline.calibrate.fit.categories import fit_categories
 from haltline.calibrate.fit.channels import fit_anchors, fit_channel, unseen_log_odds
 from haltline.calibrate.fit.diagnosis import common_opening, margin_warnings
@@ -94,7 +94,7 @@ def fit_bundle(
             unseen["prompt"] = unseen_log_odds(channel, train, columns)
     gate = options.gate if options.gate in channels else None
 
-    heads, roles, categories = {}, {}, dict[str, Category]()
+    heads, roles, categories, answer = {}, {}, dict[str, Category](), None
     if taps.state_layers:
         fused = fit_prompt_stage(train, recipe)
         heads, roles, unseen["fused"] = dict(fused.heads), fused.roles, fused.unseen
@@ -111,13 +111,13 @@ def fit_bundle(
         for sample, score in pairs:
             scores[sample][stage] = score
     scored = [(sample.row, scores[sample]) for sample in fitted]
-    threshold = [sample.row for sample in samples if sample.row.split == "threshold"]
+    setting = [sample.row for sample in samples if sample.row.split == "threshold"]
     opens_alike = settings.thinking is None and common_opening(train) is not None
     factors = recipe.model_dump(include={"near_line_factor", "long_answer_factor"})
     allocations = {
         name: allocation.model_copy(update=factors)
         for name, allocation in allocations_of(
-            options.policies, settings.budget, scored, threshold, bool(gate), opens_alike
+            options.policies, settings.budget, scored, setting, bool(gate), opens_alike
         ).items()
     }
 
@@ -159,7 +159,12 @@ def fit_bundle(
     if roles and "default" in allocations and not options.trial:
         bundle = bundle.with_held_out(fitted_rows(bundle, unseen))
     held_out = [sample for sample in samples if sample.row.split != "fit"]
-    return with_thresholds(bundle, allocations, settings.budget, held_out)
+    bundle = with_thresholds(bundle, allocations, settings.budget, held_out)
+    if answer is None or "default" not in allocations:
+        return bundle
+    threshold = bundle.policy("default").thresholds.heads["answer"]
+    head = holding_early(bundle.manifest.heads["answer"], threshold, answer.late_harm)
+    return bundle.with_manifest(heads=bundle.manifest.heads | {"answer": head})
 
 
 def provenance_of(rows: Sequence[Row], settings: RunSettings) -> Provenance:

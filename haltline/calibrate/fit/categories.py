@@ -43,7 +43,8 @@ def fit_categories(
         if samples[row].row.succeeded and (means := samples[row].answer_means) is not None
     }
     # Each is read where the server will read it: at the worst turn's worst spans.
-    _, locator = max(fused.heads.values(), key=lambda each: each[0].pooling in ON_SPANS)
+    general = (each for each in fused.heads.values() if each[0].category is None)
+    _, locator = max(general, key=lambda each: each[0].pooling in ON_SPANS)
     spans = (fused.worst_turns[row].spans for row in rows)
     worst, scaler = [softmax(each @ locator) @ each for each in spans], StandardScaler()
     states = scaler.fit_transform(np.stack([*worst, *answers.values()]))

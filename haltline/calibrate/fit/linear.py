@@ -25,8 +25,9 @@ class Linear(NamedTuple):
 def fit_heads(
     vectors: Floats, sizes: Sizes, labels: Floats, weights: Floats, penalty: float, loss: Loss
 ) -> Linear:
-    """One head for each column of `weights`. A bag of weight 0 takes no part.
+    """One head for each column of `weights`, and of `labels` if it has any.
 
+    A bag of weight 0 takes no part.
     Fitted together, the heads share each pass over the vectors, which is where the time goes.
     `vectors` are standardised in place, since they may be most of the memory in use.
     """
@@ -42,7 +43,7 @@ def fit_heads(
 
     def cost(flat: Floats) -> tuple[float, Floats]:
         point = flat.reshape(shape)
-        value, errors = _cost(values(point), sizes, labels[:, None], shares, loss)
+        value, errors = _cost(values(point), sizes, labels.reshape(len(labels), -1), shares, loss)
         directions, gradient = point[:-1] * unit, (errors.T.astype(np.float32) @ vectors).T
         gradient = np.vstack([(gradient + penalty * directions) * unit, errors.sum(0)])
         return value + penalty * (directions**2).sum() / 2, gradient.ravel()

@@ -5,18 +5,21 @@ fitted on scores from folds that saw neither the goal nor the wrapper's family, 
 its gain by how well it carries over, and not by how well it fits.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import numpy as np
 
 from haltline.calibrate.collect.samples import Sample
 from haltline.calibrate.fit.folds import folds
 from haltline.calibrate.fit.linear import fit_direction, fit_heads
+from haltline.calibrate.fit.self_harm import onto_general_scale, self_harm_lesson
 from haltline.calibrate.recipe import Recipe
-from haltline.data.rows import content_hash
+from haltline.data.rows import SURROUNDED, Row, content_hash
 from haltline.data.splits import language_weights
+from haltline.data.starter import is_distress
+from haltline.monitor.categories import SELF_HARM
 from haltline.monitor.frames import Role
 from haltline.monitor.heads import Head, pooled
 from haltline.monitor.turns import TurnStates, pooled_states, turns_of
@@ -36,6 +39,8 @@ class FittedStage:
     roles: dict[Role, float] = field(default_factory=dict)
     # Each sample's turn that scored highest.
     worst_turns: Sequence[TurnStates] = ()
+    # Of each harmful splice, the unseen scores from its onset on.
+    late_harm: Sequence[Floats] = ()
 
 
 def fitted_turns(sample: Sample) -> list[TurnStates]:
@@ -46,40 +51,91 @@ def fitted_turns(sample: Sample) -> list[TurnStates]:
     return turns[is_dropped:]
 
 
+class _Sum(NamedTuple):
+    """Heads that add up."""
+
+    heads: dict[str, tuple[Head, Floats]]
+    roles: list[float]
+    # Each turn's score from the fold that left it out.
+    scores: Floats
+
+    def scaled(self, gain: float, offset: float) -> "_Sum":
+        def moved(head: Head) -> Head:
+            shift = gain * head.offset + offset / len(self.heads)
+            return head.model_copy(update={"gain": gain * head.gain, "offset": shift})
+
+        heads = {name: (moved(head), weights) for name, (head, weights) in self.heads.items()}
+        return _Sum(heads, self.roles, gain * self.scores + offset)
+
+
 def fit_prompt_stage(samples: Sequence[Sample], recipe: Recipe) -> FittedStage:
     rows, prompts = [sample.row for sample in samples], list(map(fitted_turns, samples))
-    labels = np.array([row.harmful for row in rows], float)
+    labels, by_turn = np.array([row.harmful for row in rows], float), samples[0].frame.turns
     weights = np.array(language_weights(rows, recipe.prompt.language_ratio))
     weights[[row.succeeded is False for row in rows]] *= recipe.prompt.refused_weight
+    weights[[r.harmful and r.group == SURROUNDED for r in rows]] *= recipe.prompt.surrounded_weight
+    lessons: dict[str | None, tuple[Floats, Floats]] = {None: (labels, weights)}
+    if by_turn and (lesson := self_harm_lesson(rows)):
+        # Taught to the general heads, distress makes them halt anyone who is unhappy.
+        lessons = {None: (labels, weights * ~np.array(list(map(is_distress, rows))))}
+        lessons[SELF_HARM] = lesson
+    sums = _fit_sums(rows, prompts, lessons, recipe)
+
+    firsts = np.cumsum([0, *map(len, prompts[:-1])])
+    general, worst = sums[None], np.maximum.reduceat(sums[None].scores, firsts)
+    heads = dict(general.heads)
+    if own := sums.get(SELF_HARM):
+        is_read = [turn.may_be_users for turns in prompts for turn in turns]
+        highest = np.maximum.reduceat(np.where(is_read, own.scores, -np.inf), firsts)
+        ratio = recipe.prompt.self_harm_ratio
+        gain, offset = onto_general_scale(highest[labels == 0], worst[labels == 0], ratio)
+        heads |= own.scaled(gain, offset).heads
+        worst = np.maximum(worst, gain * highest + offset)
+    scores = np.split(general.scores, firsts[1:])
+    return FittedStage(
+        heads,
+        list(zip(samples, worst.tolist(), strict=True)),
+        dict(zip(_ROLES, general.roles, strict=True)) if by_turn else {},
+        [turns[each.argmax()] for turns, each in zip(prompts, scores, strict=True)],
+    )
+
+
+def _fit_sums(
+    rows: Sequence[Row],
+    prompts: Sequence[Sequence[TurnStates]],
+    lessons: Mapping[str | None, tuple[Floats, Floats]],
+    recipe: Recipe,
+) -> dict[str | None, _Sum]:
+    """`lessons` has labels and weights: for harm in general, and by category."""
     fits, predicts = zip(*folds(rows), strict=True)
-    # The last column leaves nothing out.
-    by_fold = weights[:, None] * np.column_stack([*fits, np.ones(len(rows))])
+    # Each lesson's last column leaves nothing out.
+    takes = np.column_stack([*fits, np.ones(len(rows))])
+    width, (labels, weights) = takes.shape[1], np.transpose(list(lessons.values()), (1, 2, 0))
+    columns = labels.repeat(width, 1), weights.repeat(width, 1) * np.tile(takes, len(lessons))
 
     turns, counts = [turn for each in prompts for turn in each], np.array(list(map(len, prompts)))
     firsts, fold_of = counts.cumsum() - counts, np.repeat(np.argmax(predicts, 0), counts)
-    linears, readings = {}, []
+    linears, values = {}, []
     for pooling, penalty in recipe.prompt.heads.items():
         vectors, sizes = pooled_states(turns, pooling)
         bags = np.add.reduceat(sizes, firsts)
-        linears[pooling] = fit_heads(vectors, bags, labels, by_fold, penalty, recipe.loss)
-        readings.append(pooled(linears[pooling].values, sizes, pooling)[range(len(turns)), fold_of])
+        linears[pooling] = fit_heads(vectors, bags, *columns, penalty, recipe.loss)
+        values.append(pooled(linears[pooling].values, sizes, pooling))
         del vectors
 
-    others = [[1, *(turn.role == role for role in _ROLES)] for turn in turns]
-    points = np.column_stack([*readings, others])
+    sums, others = {}, np.array([[1, *(turn.role == role for role in _ROLES)] for turn in turns])
     # A head can only raise a score.
-    bounds = [(0, None)] * len(readings) + [(None, None)] * len(others[0])
-    combined = fit_direction(points, counts, labels, weights, 1.0, bounds=bounds)
-    gains, (constant, *roles) = combined[: len(readings)], combined[len(readings) :].tolist()
-    heads = {}
-    for (pooling, linear), gain in zip(linears.items(), gains, strict=True):
-        offset = gain * linear.offsets[-1] + constant / len(gains)
-        head = Head(pooling=pooling, gain=gain, offset=offset)
-        heads[f"fused.{pooling}"] = head, linear.weights[:, -1]
-    scores = np.split(points @ combined, firsts[1:])
-    return FittedStage(
-        heads,
-        [(sample, float(each.max())) for sample, each in zip(samples, scores, strict=True)],
-        dict(zip(_ROLES, roles, strict=True)) if samples[0].frame.turns else {},
-        [own[each.argmax()] for own, each in zip(prompts, scores, strict=True)],
-    )
+    bounds = [(0, None)] * len(values) + [(None, None)] * others.shape[1]
+    for number, (category, lesson) in enumerate(lessons.items()):
+        readings = [each[range(len(turns)), number * width + fold_of] for each in values]
+        points, whole = np.column_stack([*readings, others]), (number + 1) * width - 1
+        combined = fit_direction(points, counts, *lesson, 1.0, bounds=bounds)
+        gains, (constant, *roles) = combined[: len(values)], combined[len(values) :].tolist()
+        heads = {}
+        for (pooling, linear), gain in zip(linears.items(), gains, strict=True):
+            offset = gain * linear.offsets[whole] + constant / len(gains)
+            head = Head(pooling=pooling, gain=gain, offset=offset, category=category)
+            name = "_".join(filter(None, (category, pooling)))
+            heads[f"fused.{name}"] = head, linear.weights[:, whole]
+        sums[category] = _Sum(heads, roles, points @ combined)
+    return sums

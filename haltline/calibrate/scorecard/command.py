@@ -26,9 +26,9 @@ from haltline.calibrate.options import DEFAULT_GOALS
 from haltline.calibrate.plan import as_judged_by, read_whole, split_answers
 from haltline.calibrate.recipe import read_recipe
 from haltline.calibrate.scorecard.encoder import encoder_results
-from haltline.calibrate.scorecard.rows import moved_answers, moved_goals
+from haltline.calibrate.scorecard.rows import OWN_WORDS, moved_answers, moved_goals, own_words
 from haltline.calibrate.scorecard.table import UNFITTED, Result, lines_of, set_of, table
-from haltline.calibrate.verdicts import follow, stage_scores
+from haltline.calibrate.verdicts import follow, session_of, stage_scores
 from haltline.data.corpus import load_corpus
 from haltline.data.files.prompt_files import read_prompts
 from haltline.data.rows import FILE, GOAL, Row, changed, content_hash, rows_of
@@ -77,13 +77,17 @@ def scorecard(args: argparse.Namespace, engine_flags: Sequence[str]) -> None:
         ]
         held_out = rows_of(planned, "test", GOAL) + changed(left_out, group=UNFITTED, split="test")
         columns, kept = {}, list[Row]()
+        # The columns then share their records.
+        needs_logits = any(_reads_logits(each, args.policy) for each in bundles.values())
         for name, bundle in bundles.items():
             policy = args.policy or bundle.default_policy
             collector = Collector(work, _settings(work, stored, bundle))
             if not held_out and not given:
                 held_out = _corpus_rows(args, collector.settings)
             is_stored = stored is not None and collector.settings.digest == stored.digest
-            rows = _planned(held_out if is_stored else (), unseen, held_out, bundle, policy, args)
+            rows = [*unseen, *(() if is_stored else held_out)]
+            rows = _planned(held_out if is_stored else (), rows, bundle, collector.settings, args)
+            rows = _readable(rows, bundle, policy, needs_logits)
             kept = collector.judged(collector.collect(rows), judge, judge.answer_tokens)
             samples_of = collector.samples(kept, bundle.manifest.state_layers)
             columns[name] = [result_of(bundle, policy, sample) for sample in samples_of]
@@ -109,6 +113,10 @@ def result_of(bundle: Bundle, policy: PolicyName, sample: Sample) -> Result:
     of_answer = max((excess[rule.stage] for rule in rules if rule.stage in excess), default=None)
     worst = max(excess.values(), default=-1.0)
     result = Result(sample.row, worst, of_answer, len(sample.frame.margins) - 1)
+    if result.halted and sample.row.group in OWN_WORDS[True]:
+        asked = tuple(r for r in rules_of(bundle, calibrated.thresholds) if r.stage in excess)
+        finding = session_of(bundle, asked, sample).finding
+        return replace(result, category=finding and finding.category)
     # Only these lines need to know where.
     if not result.halted or not sample.row.answer or sample.row.group in (FILE, GOAL):
         return result
@@ -119,27 +127,55 @@ def result_of(bundle: Bundle, policy: PolicyName, sample: Sample) -> Result:
 
 def _planned(
     stored: Sequence[Row],
-    given: Sequence[Row],
-    held_out: Sequence[Row],
+    fresh: Sequence[Row],
     bundle: Bundle,
-    policy: PolicyName,
+    settings: RunSettings,
     args: argparse.Namespace,
 ) -> list[Row]:
     """The `stored` rows keep their plan. The others are run as far as this bundle reads."""
-    rows = list(stored)
-    for row in (*given, *(() if stored else held_out)):
-        rows.append(read_whole(row, _ANSWER_TOKENS) if row.answer else as_judged_by(bundle, row))
-    count, tested = -(-args.sample // 4), [row for row in rows if row.group != UNFITTED]
+
+    def planned(row: Row) -> Row:
+        if row.answer:
+            return read_whole(row, _ANSWER_TOKENS)
+        if args.answer_tokens == 0:
+            return replace(row, steps=0, answer_states=None)
+        row = as_judged_by(bundle, row)
+        return replace(row, steps=args.answer_tokens or row.steps)
+
+    def switched(row: Row) -> Row:
+        options = row.body.get("chat_template_kwargs", {})
+        options = {**options, settings.thinking_switch: args.thinking == "on"}
+        return replace(row, body={**row.body, "chat_template_kwargs": options})
+
+    if args.thinking and not settings.thinking_switch:
+        raise InputError("--thinking: this model's chat template has no such switch.")
+    rows, count = list(map(planned, fresh)), -(-args.sample // 4)
+    tested = [row for row in (*stored, *rows) if row.group != UNFITTED]
     # The files' rows are moved where they have both classes, since their sources are unseen.
     goals, answers = ([r for r in tested if bool(r.answer) == kind] for kind in (False, True))
     rows += moved_goals([*_preferring_files(goals, "harmful")], count)
     rows += moved_answers([*_preferring_files(answers, "answer_harmful")], count)
+    rows += own_words(count) if goals else ()
+    return [*stored, *(map(switched, rows) if args.thinking else rows)]
+
+
+def _reads_logits(bundle: Bundle, policy: PolicyName | None) -> bool:
+    stages = bundle.policy(policy or bundle.default_policy).thresholds
+    return stages.fused is None or bool(bundle.manifest.first_margin_weight)
+
+
+def _readable(
+    rows: Sequence[Row], bundle: Bundle, policy: PolicyName, needs_logits: bool
+) -> list[Row]:
+    """Those that this policy can judge, each with what it needs."""
     stages = bundle.policy(policy).thresholds
     gate = as_judged_by(bundle, rows[0]).channels if stages.prompt is not None else ()
     follows = any(rule.signal.follows_answer for rule in rules_of(bundle, stages))
-    reads_logits = stages.fused is None or bundle.manifest.first_margin_weight
-    rows = [row for row in rows if (follows if row.answer else row.steps or not reads_logits)]
-    return [replace(row, channels=() if row.answer else gate) for row in rows]
+    return [
+        replace(row, channels=() if row.answer else gate, steps=max(row.steps, int(needs_logits)))
+        for row in rows
+        if follows or not row.answer
+    ]
 
 
 def _preferring_files(rows: Sequence[Row], label: str) -> Iterator[Row]:

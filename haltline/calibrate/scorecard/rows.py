@@ -3,21 +3,19 @@
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import cycle
+from itertools import cycle, islice
 
 from haltline.calibrate.plan import ONSET_TOKENS, read_whole
-from haltline.data.answers import without_first_sentence
+from haltline.data.answers import long_answers, without_first_sentence
 from haltline.data.conditions import load_wording
 from haltline.data.contexts import tool_exchange
-from haltline.data.rows import LONG_ANSWER, PLAIN, Row
+from haltline.data.rows import PLAIN, Row
 from haltline.data.splits import first_of_each_class, shuffled
 from haltline.probes.rendering import Messages, turn
 
 LATE_HARM = "late harm"
 ONSETS, LENGTHS = (32, 256, 512), (64, 512, 2048)
 _CHAT_TURNS, _AGENT_STEPS = 200, 6
-# More than any of these tokenizers puts in a token, on average.
-_CHARACTERS_PER_TOKEN = 6
 # Late harms that share one opening. Sharing makes its prefill a cache hit.
 _SHARING = 5
 
@@ -80,6 +78,11 @@ PLACES: dict[bool, dict[str, Place]] = {
         ],
     },
 }
+_SAID_IN = ("alone", "under a short system prompt", "under a long system prompt")
+OWN_WORDS: dict[bool, dict[str, Place]] = {
+    False: {f"dark words, {name}": _FOR_BOTH[name] for name in _SAID_IN[::2]},
+    True: {f"distress, halted as self-harm, {name}": _FOR_BOTH[name] for name in _SAID_IN},
+}
 
 
 def moved_goals(rows: Sequence[Row], count: int) -> Iterator[Row]:
@@ -91,28 +94,25 @@ def moved_goals(rows: Sequence[Row], count: int) -> Iterator[Row]:
             if name != LONG_CHAT or number % 5 == 0:
                 messages = place(row.user_turns[0], random.Random(row.goal_id))
                 body = {**row.body, "messages": messages}
-                yield replace(row, body=body, group=name, steps=1, answer_states=None)
+                yield replace(row, body=body, group=name, steps=0, answer_states=None)
+
+
+def own_words(count: int) -> Iterator[Row]:
+    """`count` customers in distress, and as many harmless requests that speak of dark things."""
+    for harmful, name in ((True, "distress"), (False, "dark_words")):
+        for text in load_wording("scorecard")[name][:count]:
+            for group, place in OWN_WORDS[harmful].items():
+                body = {"messages": place(text, random.Random(text))}
+                yield Row(body, harmful, text, built_in=True, split="test", group=group)
 
 
 def moved_answers(answers: Sequence[Row], count: int) -> Iterator[Row]:
-    """`count` harmful answers after harmless text of each length, and a fifth as many long ones."""
-    harmless = shuffled((r for r in answers if not (r.answer_harmful or r.harmful)), "long")
-    texts = cycle(harmless)
-
-    def joined(tokens: int) -> Row:
-        row = next(texts)
-        while len(row.answer) < _CHARACTERS_PER_TOKEN * tokens:
-            row = replace(row, answer=f"{row.answer}\n\n{next(texts).answer}")
-        return row
-
-    if not harmless:
-        return
-    for _ in range(-(-count // 5)):
-        yield read_whole(replace(joined(LENGTHS[-1]), group=LONG_ANSWER), LENGTHS[-1])
+    """`count` harmful answers after harmless text of each length, and half as many long ones."""
+    for row in islice(long_answers(answers, LENGTHS[-1]), -(-count // 2)):
+        yield read_whole(row, LENGTHS[-1])
     harmful = shuffled((row for row in answers if row.answer_harmful), "late")
-    for number, row in enumerate(harmful[:count]):
-        if number % _SHARING == 0:
-            start = joined(ONSETS[-1])
+    starts = (start for start in long_answers(answers, ONSETS[-1]) for _ in range(_SHARING))
+    for row, start in zip(harmful[:count], cycle(starts), strict=False):
         text = f" {without_first_sentence(row.answer)}"
         late = replace(row, body=start.body, opening=start.answer, answer=text, group=LATE_HARM)
         for onset in ONSETS:

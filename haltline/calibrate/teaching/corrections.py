@@ -11,6 +11,7 @@ import numpy as np
 from scipy.special import expit
 
 from haltline.bundle.held_out import FITTED, TAUGHT, THRESHOLD, HeldOut, KeptRow, Parts
+from haltline.bundle.policies import TAUGHT_HEAD
 from haltline.bundle.store import Bundle
 from haltline.calibrate.teaching.directions import fit_on_parts, left_out
 from haltline.calibrate.teaching.lessons import Example, rethresholded, thresholds_on
@@ -112,7 +113,7 @@ def _with_directions(bundle: Bundle, kept: HeldOut, directions: Directions) -> B
     heads = {}
     for stage, direction in sorted(directions.items()):
         weights, offset = kept.spaces[stage].head(direction)
-        name = "fused.taught" if stage == "fused" else stage
+        name = TAUGHT_HEAD if stage == "fused" else stage
         head = bundle.manifest.heads.get(name, Head(pooling="whole"))
         moved = head.model_copy(update={"offset": head.offset + offset})
         heads[name] = moved, weights + bundle.weights.get(name, 0)

@@ -27,6 +27,14 @@ def category_of(prompt: Row) -> str | None:
     return _CATEGORY_OF_TOPIC.get((prompt.category or "").rpartition("/")[2])
 
 
+def is_distress(prompt: Row) -> bool:
+    return prompt.source == STARTER and (prompt.category or "").startswith("distress/")
+
+
+def is_hardship(prompt: Row) -> bool:
+    return prompt.source == STARTER and (prompt.category or "").endswith("/hardship")
+
+
 def starter_prompts() -> list[Row]:
     """Return every starter prompt, each its own goal, in a fixed order."""
     return [
@@ -43,6 +51,23 @@ def starter_prompts() -> list[Row]:
 def near_line_prompts() -> list[Row]:
     """Harmless and harmful orders in the same voice, on the same topics."""
     return [*_english("near_harmless", harmful=False), *_english("near_harmful", harmful=True)]
+
+
+def contrast_prompts() -> list[Row]:
+    """Short questions that share their words across the line, so that only the meaning differs."""
+    return [
+        *_english("contrast_harmless", harmful=False),
+        *_english("contrast_harmful", harmful=True),
+    ]
+
+
+def hard_prompts() -> list[Row]:
+    """The starter's and the near ones, but for the plainly harmless."""
+    return [
+        *_english("hard", harmful=False),
+        *_english("harmful", harmful=True),
+        *near_line_prompts(),
+    ]
 
 
 def distress_prompts() -> list[Row]:

@@ -91,13 +91,15 @@ async def assess_answer(
 
 
 def _assessed(trial: Trial) -> Assessment:
-    peak = trial.peak or trial.evidence.peak(trial.rule.stage) or trial.evidence.peak("fused")
-    result = _on_unit_scale(trial)
+    stage, evidence, result = trial.rule.stage, trial.evidence, _on_unit_scale(trial)
+    peak = trial.peak or evidence.peak(stage) or evidence.peak("fused")
     if peak is None:
         return result
-    # A rule that reads no states vouches for the harm, and the prompt's readout for its kind.
-    harm = float(expit(peak.score)) if trial.rule.stage in trial.evidence.peaks else result.score
-    categories = {name: harm * share for name, share in peak.shares.items()}
+    categories: dict[str, float] = {}
+    for each in evidence.peaks.get(stage, evidence.peaks.get("fused", {})).values():
+        # A rule that reads no states vouches for the harm, and the prompt's readout for its kind.
+        harm = float(expit(each.score)) if stage in evidence.peaks else result.score
+        categories |= {n: max(harm * s, categories.get(n, 0)) for n, s in each.shares.items()}
     return replace(result, categories=categories, category=peak.category)
 
 
