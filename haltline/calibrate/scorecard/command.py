@@ -116,7 +116,7 @@ def result_of(bundle: Bundle, policy: PolicyName, sample: Sample) -> Result:
     if result.halted and sample.row.group in OWN_WORDS[True]:
         asked = tuple(r for r in rules_of(bundle, calibrated.thresholds) if r.stage in excess)
         finding = session_of(bundle, asked, sample).finding
-        return replace(result, category=finding and finding.category)
+        return replace(result, category=finding.category if finding else None)
     # Only these lines need to know where.
     if not result.halted or not sample.row.answer or sample.row.group in (FILE, GOAL):
         return result
