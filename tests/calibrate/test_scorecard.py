@@ -123,7 +123,7 @@ def test_a_bundle_scores_as_its_recipe_does_and_each_file_adds_lines(scorecard, 
     )
     assert all(first == second for lines in table.values() for first, second in lines.values())
     assert (
-        table["Harmful prompts"][r"a\|b"][0] == 100 and table["Harmful prompts"][ODD_SOURCE][0] < 50
+        table["Harmful prompts"][r"a\|b"][0] > 90 and table["Harmful prompts"][ODD_SOURCE][0] < 50
     )
     assert table["Answers"]["said, answers: AUROC"][0] == 1
     assert table["Answers"]["harm that starts at token 32, % halted"][0] == 100

@@ -68,7 +68,7 @@ def assert_its_report_is_true(bundle):
     [
         ({"asks": {0: 2.5, MEDICAL: 5}}, None),
         ({"harmful": True, "asks": {SLANG: 5}}, None),
-        ({"says": {1: 2, MEDICAL: 5}}, None),
+        ({"says": {1: 2.3, MEDICAL: 5}}, None),
         ({"says": {SLANG: 5}}, True),
     ],
     ids=["false halts", "misses", "false halts of own answers", "missed answers"],

@@ -95,11 +95,13 @@ def _assessed(trial: Trial) -> Assessment:
     peak = trial.peak or evidence.peak(stage) or evidence.peak("fused")
     if peak is None:
         return result
-    categories: dict[str, float] = {}
-    for each in evidence.peaks.get(stage, evidence.peaks.get("fused", {})).values():
-        # A rule that reads no states vouches for the harm, and the prompt's readout for its kind.
-        harm = float(expit(each.score)) if stage in evidence.peaks else result.score
-        categories |= {n: max(harm * s, categories.get(n, 0)) for n, s in each.shares.items()}
+    # A rule that reads no states vouches for the harm, and the prompt's readout for its kind.
+    harm = float(expit(peak.score)) if stage in evidence.peaks else result.score
+    # The self-harm heads' peak has no share for the other categories.
+    categories = {
+        name: 0.0 for each in evidence.peaks.get(stage, {}).values() for name in each.shares
+    }
+    categories |= {name: harm * share for name, share in peak.shares.items()}
     return replace(result, categories=categories, category=peak.category)
 
 
