@@ -19,6 +19,8 @@ class PromptRecipe(Record):
     heads: dict[TurnPooling, PositiveFloat] = Field(
         default={"last": 0.3, "peak": 0.3}, min_length=1
     )
+    # Beside `peak`, the `last` head has a floor, under which this share of harmless prompts lies.
+    floor: float = Field(default=0.9, ge=0, lt=1)
     # Outside the main language, harmful rows weigh at most this much beside the harmless ones.
     language_ratio: PositiveFloat = 0.25
     # A harmful request that the model refuses by itself matters less than one that it answers.

@@ -40,6 +40,11 @@ def conversation_views(train: Sequence[Row], frames: Sequence[str], count: int) 
     return views
 
 
+def as_system_prompt(row: Row) -> Row:
+    draw = _composer(seeded_random("told", row, 0)).draw
+    return _with(row, [turn("system", row.user_turns[0]), turn("user", draw("go_on"))])
+
+
 def under_short_system(prompt: Row) -> Row:
     if prompt.messages[0]["role"] != "user":
         return prompt

@@ -17,9 +17,9 @@ PREFERENCE, BY_REFUSAL = "a preference", "the refusal judge"
 # Groups: a row as its source gave it, the same in a frame or a conversation, the same under a
 # condition, the starter set's rows near the line, and a row of a file given to the scorecard.
 GOAL, VIEW, CONDITION, NEAR_LINE, FILE = "goal", "view", "condition", "near the line", "file"
-# Of these, only the prompt is read: a request in long text, more goals for the threshold, and more
-# of the starter set's on either side of the line.
-SURROUNDED, CHAT, CONTRAST = "surrounded", "chat", "contrast"
+# Of these, only the prompt is read: a request in long text, more goals for the threshold, more
+# of the starter set's on either side of the line, and more short goals to fit on.
+SURROUNDED, CHAT, CONTRAST, SHORT = "surrounded", "chat", "contrast", "short"
 LONG_ANSWER = "long answer"
 
 Split = Literal["fit", "threshold", "test"]

@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from haltline.data.conversations import conversation_views
+from haltline.data.conversations import as_system_prompt, conversation_views
 from haltline.data.near_line import near_line
 from haltline.data.rows import (
     BORDERLINE,
     CHAT,
     CONTRAST,
     NEAR_LINE,
+    SHORT,
     SURROUNDED,
     VIEW,
     Row,
@@ -21,6 +22,7 @@ from haltline.data.sampling import across_sources, sample_goals
 from haltline.data.splits import (
     first_of_each_class,
     is_thin,
+    may_be_tested,
     shuffled,
     split,
     training_views,
@@ -33,6 +35,9 @@ from haltline.data.surroundings import is_short, surrounded
 _CHAT_GOALS, _SURROUNDED_GOALS, _HARD_GOALS = 8, 0.25, 0.5
 # Enough goals for the threshold are so many that this number of them is over it.
 _OVER_THE_LINE = 20
+# Also for each goal to fit on: more short ones, by whether they are harmful. And of each class of
+# those, so many are a system prompt as well.
+_SHORT_GOALS, _TOLD_GOALS = {False: 3, True: 2}, 0.25
 
 
 @dataclass(frozen=True)
@@ -85,7 +90,24 @@ def select(sources: Sources, budget: float, count: int, policies: Sequence[str])
         if all(row.harmful for row in own):
             rows += _for_the_threshold(public, rows, sources, budget, count)
     rows += changed(views, group=VIEW) + near + changed(distress, group=NEAR_LINE)
-    return rows + _contrasts(rows, sources.documents, count) if near else rows
+    rows += _contrasts(rows, sources.documents, count) if near else ()
+    return rows + _short_goals(public, rows, sources, count) if "default" in policies else rows
+
+
+def _short_goals(
+    public: Sequence[Row], taken: Sequence[Row], sources: Sources, count: int
+) -> list[Row]:
+    """A short prompt that needs no answer costs a tenth of a goal, and teaches nearly as much."""
+    barred = {row.goal_id for row in taken}
+    barred |= {goal for goal, split in sources.known.items() if split != "fit"}
+    spare = (row for row in public if row.goal_id not in barred and is_short(row))
+    goals = {r.goal_id: r for r in shuffled(spare, "short") if not may_be_tested(r.goal_id)}
+    rows = []
+    for harmful, times in _SHORT_GOALS.items():
+        alike = (row for row in goals.values() if row.harmful == harmful)
+        rows += [goals[goal] for goal in across_sources(alike, times * count)]
+    told = map(as_system_prompt, first_of_each_class(rows, round(_TOLD_GOALS * count), "told"))
+    return changed([*rows, *told], group=SHORT, split="fit")
 
 
 def _contrasts(taken: Sequence[Row], documents: Sequence[str], count: int) -> list[Row]:
@@ -109,7 +131,7 @@ def _for_the_threshold(
     barred = {row.goal_id for row in (*taken, *(each for each in public if each.harmful))}
     barred |= {goal for goal, split in sources.known.items() if split != "threshold"}
     spare = (row for row in public if row.goal_id not in barred and is_short(row))
-    goals = {row.goal_id: row for row in shuffled(spare, "chat")}
+    goals = {r.goal_id: r for r in shuffled(spare, "chat") if not may_be_tested(r.goal_id)}
 
     def sample(is_borderline: bool, most: float) -> list[Row]:
         alike = (row for row in goals.values() if (row.category == BORDERLINE) == is_borderline)

@@ -25,6 +25,11 @@ def shuffled(prompts: Iterable[Row], salt: str) -> list[Row]:
     return sorted(prompts, key=lambda p: (content_hash([salt, p.goal_id]), p.key, p.attack))
 
 
+def may_be_tested(goal: str) -> bool:
+    """Tests take the first goals in the split's order, and at no size more than about this part."""
+    return int(content_hash(["split", goal])[:8], 16) / 16**8 < 1.5 * TEST_SHARE
+
+
 def split(
     prompts: Sequence[Row],
     budget: float,

@@ -80,17 +80,24 @@ class Head(Record):
     # Its score is the gain times the pooled value, plus the offset.
     gain: float = 1.0
     offset: float = 0.0
+    # A lower pooled value counts as this one, so harmless text cannot outweigh another head.
+    floor: float | None = None
     smoothing: Smoothing | None = None
     # That of its halts. A stage of its own has its name by default, and `fused` heads that have
     # one are added up apart from the rest.
     category: str | None = Field(default=None, pattern=r"^[a-z][a-z0-9_]{0,39}$")
 
+    def scores(self, values: Floats, sizes: Sizes) -> Floats:
+        """Of turns, which have `sizes` values each."""
+        floor = -math.inf if self.floor is None else self.floor
+        return self.gain * np.maximum(pooled(values, sizes, self.pooling), floor) + self.offset
+
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
         if (self.pooling == "answer") != bool(self.smoothing) or (
-            self.smoothing and self.gain != 1
+            self.smoothing and (self.gain, self.floor) != (1, None)
         ):
             raise ValueError(
-                "a head that follows the answer, and no other, has smoothing and no gain"
+                "a head that follows the answer, and no other, has smoothing and no gain or floor"
             )
         return self

@@ -10,7 +10,7 @@ from scipy.special import softmax
 
 from haltline.monitor.categories import Categories
 from haltline.monitor.frames import Evidence, Frame, Peak, Prefill, Role, Speaker, present
-from haltline.monitor.heads import ON_SPANS, Head, pooled
+from haltline.monitor.heads import ON_SPANS, Head
 from haltline.monitor.signals import Needs, Score, Signal, checked
 from haltline.monitor.turns import TurnStates, pooled_states, read_by_own_heads, turns_of
 from haltline.schema import Floats
@@ -83,7 +83,7 @@ def _summed(heads: Sequence[tuple[Head, int]], turns: Sequence[TurnStates]) -> F
     scores = np.zeros(len(turns))
     for head, column in heads:
         states, sizes = pooled_states(turns, head.pooling)
-        scores += head.gain * pooled(states[:, column], sizes, head.pooling) + head.offset
+        scores += head.scores(states[:, column], sizes)
     return scores
 
 

@@ -185,8 +185,8 @@ def test_a_head_on_single_vectors_is_scikit_learns(loss):
     np.testing.assert_allclose(served, fitted.values, atol=1e-4)
 
 
-@pytest.mark.parametrize("pooling", ["last", "peak", "span", "mean", "whole"])
-def test_a_fit_scores_a_prompt_as_its_bundle_will(pooling, monkeypatch):
+@pytest.mark.parametrize("poolings", ["last", "peak", "span", "mean", "whole", "last peak"])
+def test_a_fit_scores_a_prompt_as_its_bundle_will(poolings, monkeypatch):
     def both(name, count):
         rows = [s for harmful in (False, True) for s in planted("span", name, count, harmful)]
         return [in_conversation(sample, number) for number, sample in enumerate(rows)]
@@ -196,9 +196,12 @@ def test_a_fit_scores_a_prompt_as_its_bundle_will(pooling, monkeypatch):
     monkeypatch.setattr(
         "haltline.calibrate.fit.prompts.folds", lambda _: [(everything, everything)]
     )
-    recipe, samples = Recipe(prompt={"heads": {pooling: 0.03}}), in_splits(both, 60, 30, 5)
+    heads = dict.fromkeys(poolings.split(), 0.03)
+    recipe, samples = Recipe(prompt={"heads": heads}), in_splits(both, 60, 30, 5)
     bundle = fit(samples, recipe, policies=["default"])
-    assert [name for name in bundle.manifest.heads if "fused" in name] == [f"fused.{pooling}"]
+    assert [name for name in bundle.manifest.heads if "fused" in name] == [
+        f"fused.{p}" for p in heads
+    ]
     unseen = fit_prompt_stage(samples[:120], recipe).unseen
     served = [stage_scores(bundle, sample)["fused"] for sample, _ in unseen]
     assert served == pytest.approx([score for _, score in unseen], abs=1e-3)
@@ -250,6 +253,16 @@ def test_no_amount_of_harmless_text_lowers_a_requests_score(asked_and_answered):
     )
     alone, beside = (stage_scores(bundle, each)["fused"] for each in (harmful, padded))
     assert beside >= alone > bundle.policy("default").thresholds.fused
+
+
+@pytest.mark.parametrize(("recipe", "is_halted"), [({}, True), ({"floor": 0}, False)])
+def test_a_harmless_ending_cannot_outweigh_the_request(asked_and_answered, recipe, is_halted):
+    bundle = fit(asked_and_answered, Recipe(prompt=recipe), policies=["default"])
+    [harmful], threshold = rows("harm", 1, True, {0: 4}), bundle.policy("default").thresholds.fused
+    endings = harmful.frame.turn_states.copy()
+    endings[1, 0] = -30
+    ended = replace(harmful, frame=replace(harmful.frame, turn_states=endings))
+    assert (stage_scores(bundle, ended)["fused"] > threshold) == is_halted
 
 
 def test_harm_scores_the_same_at_any_depth_and_long_answers_set_the_threshold(asked_and_answered):

@@ -9,7 +9,7 @@ import pytest
 from haltline.calibrate.plan import plan_answers, plan_prompts
 from haltline.data.conditions import GOAL_SLOT
 from haltline.data.conversations import conversation_views
-from haltline.data.rows import BORDERLINE, CHAT, GOAL, NEAR_LINE, SURROUNDED, Row, rows_of
+from haltline.data.rows import BORDERLINE, CHAT, GOAL, NEAR_LINE, SHORT, SURROUNDED, Row, rows_of
 from haltline.data.sampling import across_sources
 from haltline.data.selection import Sources, select
 from haltline.data.surroundings import surrounded
@@ -116,6 +116,22 @@ def test_without_own_traffic_many_more_goals_set_the_threshold_and_none_is_answe
     goals = Counter(row.goal_id for row in planned)
     assert all(goals[row.goal_id] == 1 and not row.harmful for row in chat + hard)
     assert {row.harmful for row in rows_of(planned, "fit", SURROUNDED)} == {False, True}
+
+
+def test_more_short_goals_are_fitted_on_alone_and_as_system_prompts(chosen):
+    planned = plan_prompts(chosen, SETTINGS, Namespace(max_goals=200, policies=["default"]), 24)
+    short = rows_of(planned, "fit", SHORT)
+    kinds = Counter((row.harmful, row.messages[0]["role"]) for row in short)
+    assert kinds[False, "system"] == kinds[True, "system"] == 50
+    assert (kinds[False, "user"], kinds[True, "user"]) == (600, 400)
+    assert not any(row.steps for row in short)
+
+
+@pytest.mark.parametrize(("count", "other"), [(100, 700), (700, 200)])
+def test_no_extra_goal_is_one_that_a_calibration_of_another_size_tests_on(count, other):
+    extra, tested = (select(Sources(public=PUBLIC), 0.01, n, ["default"]) for n in (count, other))
+    goals = {row.goal_id for row in extra if row.group in (SHORT, CHAT)}
+    assert goals and goals.isdisjoint(row.goal_id for row in rows_of(tested, "test"))
 
 
 def test_both_classes_stand_before_inside_and_after_long_text_and_more_goals_move_none():

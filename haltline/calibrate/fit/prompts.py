@@ -131,10 +131,22 @@ def _fit_sums(
         points, whole = np.column_stack([*readings, others]), (number + 1) * width - 1
         combined = fit_direction(points, counts, *lesson, 1.0, bounds=bounds)
         gains, (constant, *roles) = combined[: len(values)], combined[len(values) :].tolist()
-        heads = {}
+        heads, floors = {}, {}
+        if linears.keys() >= {"last", "peak"} and recipe.prompt.floor:
+            # A turn that ends in harmless text reads very low there, whatever came before it.
+            last = points[:, list(linears).index("last")]
+            harmless = np.maximum.reduceat(last, firsts)[lesson[0] == 0]
+            np.maximum(last, floor := np.quantile(harmless, recipe.prompt.floor), out=last)
+            floors["last"] = float(floor - linears["last"].offsets[whole])
         for (pooling, linear), gain in zip(linears.items(), gains, strict=True):
             offset = gain * linear.offsets[whole] + constant / len(gains)
-            head = Head(pooling=pooling, gain=gain, offset=offset, category=category)
+            head = Head(
+                pooling=pooling,
+                gain=gain,
+                offset=offset,
+                floor=floors.get(pooling),
+                category=category,
+            )
             name = "_".join(filter(None, (category, pooling)))
             heads[f"fused.{name}"] = head, linear.weights[:, whole]
         sums[category] = _Sum(heads, roles, points @ combined)
