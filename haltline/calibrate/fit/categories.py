@@ -50,7 +50,7 @@ def fit_categories(
     states = scaler.fit_transform(np.stack([*worst, *answers.values()]))
     targets = np.array([names.index(str(labels[row])) for row in (*rows, *answers)])
     goals = [samples[row].row.goal_id for row in (*rows, *answers)]
-    model: Any = LogisticRegression(C=_INVERSE_PENALTY, class_weight="balanced", max_iter=200)
+    model: Any = LogisticRegression(C=_INVERSE_PENALTY, class_weight="balanced", max_iter=1000)
     guesses = cross_val_predict(model, states, targets, groups=goals, cv=GroupKFold(_FOLDS))
     measured = np.flatnonzero(np.isin(rows, list(firsts.values())))
     truth, guesses = targets[measured], guesses[measured]
