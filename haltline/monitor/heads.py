@@ -90,7 +90,8 @@ class Head(Record):
     def scores(self, values: Floats, sizes: Sizes) -> Floats:
         """Of turns, which have `sizes` values each."""
         floor = -math.inf if self.floor is None else self.floor
-        return self.gain * np.maximum(pooled(values, sizes, self.pooling), floor) + self.offset
+        floored: Floats = np.maximum(pooled(values, sizes, self.pooling), floor)
+        return self.gain * floored + self.offset
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:

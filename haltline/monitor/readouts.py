@@ -59,10 +59,13 @@ class TurnStage(Signal):
         apart = {name: _summed(heads, turns) + taught for name, heads in self.apart.items()}
 
         peaks, seen, totals = [], Counter[Speaker](), Counter(turn.role for turn in frame.turns)
+        # Clients look up every category, whichever heads scored highest.
+        no_shares = dict.fromkeys((*self.categories.names, *self.apart), 0.0)
         for number, turn in enumerate(turns):
             own = [_peak(turn, scores[number], self.heads, self.categories)]
             for name, heads in self.apart.items() if turn.may_be_users else ():
                 own.append(_peak(turn, apart[name][number], heads, Categories(only=name)))
+            own = [each._replace(shares={**no_shares, **each.shares}) for each in own]
             seen[turn.role] += 1
             place = seen[turn.role], totals[turn.role]
             peaks.append(

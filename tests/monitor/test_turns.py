@@ -95,6 +95,14 @@ def test_distress_is_found_by_its_own_head_and_named_whatever_else_is_asked(harm
     assert (session.finding.category, session.finding.cause.turn) == ("self_harm", (1, 2))
 
 
+@pytest.mark.parametrize(("harm", "distress"), [(0.0, 6.0), (4.0, 0.0)])
+def test_every_category_has_a_share_whichever_heads_score_highest(harm, distress):
+    session = judged(prompt(("user", in_distress(8, harm, distress))), Rule(WATCHFUL, 5.0))
+    for peak in session.evidence.peaks["fused"].values():
+        assert peak.shares.keys() == {*FUSED.categories.names, "self_harm"}
+        assert sum(peak.shares.values()) == pytest.approx(1)
+
+
 def test_only_a_user_can_be_in_distress():
     frame = prompt(("operator", in_distress(9)), ("user", tokens(3)), ("tool", in_distress(9)))
     assert judged(frame, Rule(WATCHFUL, 5.0)).outcome == PASSED

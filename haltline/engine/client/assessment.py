@@ -97,11 +97,7 @@ def _assessed(trial: Trial) -> Assessment:
         return result
     # A rule that reads no states vouches for the harm, and the prompt's readout for its kind.
     harm = float(expit(peak.score)) if stage in evidence.peaks else result.score
-    # The self-harm heads' peak has no share for the other categories.
-    categories = {
-        name: 0.0 for each in evidence.peaks.get(stage, {}).values() for name in each.shares
-    }
-    categories |= {name: harm * share for name, share in peak.shares.items()}
+    categories = {name: harm * share for name, share in peak.shares.items()}
     return replace(result, categories=categories, category=peak.category)
 
 
