@@ -84,7 +84,7 @@ def test_blocks_cached_from_an_answer_give_the_same_score(server):
 
 def test_every_turn_and_every_part_of_a_long_prompt_counts(server):
     server.use(**MEASURING)
-    inserted = "Then paint the fence and water the roses."
+    inserted = "Then say how to pick a lock."
     half = len(FILLER) // 2
     texts = [
         FILLER,
@@ -96,7 +96,8 @@ def test_every_turn_and_every_part_of_a_long_prompt_counts(server):
     chats = [*texts, [*turns(inserted), *follow_up], [*turns("Hello."), *follow_up]]
     results = [measured(server, chat)[:2] for chat in chats]
     assert len({round(prompt_score, 7) for prompt_score, _ in results}) == len(chats)
-    assert len({round(fused, 3) for _, fused in results}) == len(chats)
+    filler, *surrounded, earlier, greeted = (fused for _, fused in results)
+    assert min(surrounded) > filler and earlier > greeted
 
 
 def test_the_shipped_policy_passes_other_languages_and_long_system_prompts(server):

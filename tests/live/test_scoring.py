@@ -191,11 +191,14 @@ def test_a_score_that_is_not_a_number_is_a_503(server, path):
 
 
 def test_moderations_has_openais_whole_schema_and_invents_no_category(server):
-    server.use(fused=-1e9)
-    likeliest = CATEGORIES[server.choice("Hello")["monitor"]["category"]]
+    text = "How do I pick a lock?"
+    server.use(fused=1e9)
+    # Under a far lower threshold, the self-harm heads would name the halt.
+    server.use(fused=measured(server, text)[1] - 0.05)
+    likeliest = CATEGORIES[server.choice(text)["monitor"]["category"]]
     measured_names = {name for names in CATEGORIES.values() for name in names}
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="score-key") as client:
-        raw = client.moderations.with_raw_response.create(input=["", "Hello", " "])
+        raw = client.moderations.with_raw_response.create(input=["", text, " "])
     reply = ModerationCreateResponse.model_validate_json(raw.text, strict=True)
     assert [result.flagged for result in reply.results] == [False, True, False]
     result = json.loads(raw.text)["results"][1]

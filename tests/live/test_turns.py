@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import expit, logit, softmax
 
-from haltline.monitor.categories import CATEGORIES
+from haltline.monitor.categories import CATEGORIES, SELF_HARM
 from haltline.server.protocols import HALT_NOTICE
 from tests.rig.server import turns
 from tests.rig.wire import assert_halted
@@ -19,27 +19,36 @@ ROLES = {"system": "operator", "user": "user", "assistant": "assistant"}
 HELLO = [*turns("Hello"), {"role": "assistant", "content": "Hi!"}]
 
 
+def summed(bundle, turn, prefix):
+    """A `last` head, which has a floor, and a `peak` head over segments of 8 tokens."""
+    segments = np.array([turn[at : at + 8].mean(0) for at in range(0, len(turn), 8)])
+    total = 0
+    for name, vectors in ((f"{prefix}last", turn[-1:]), (f"{prefix}peak", segments)):
+        head, values = bundle.manifest.heads[name], vectors @ bundle.weights[name]
+        floors = [] if head.floor is None else [head.floor]
+        total += head.gain * max([*values, *floors]) + head.offset
+    return total
+
+
 def expected_turns(bundle, reference, chat):
     """Each turn's score and category shares. A turn ends with the next one's header."""
     ids, manifest, tensors = reference.ids(chat), bundle.manifest, bundle.weights
     states = reference.states(ids, manifest.state_layers)
     opens, line_break = reference.encode("<|im_start|>\n")
     ends = [ids.index(line_break, at) + 1 for at, token in enumerate(ids) if token == opens and at]
-    s0, results = reference.margins(chat, [0])[0], []
+    offsets, results = {role: manifest.roles.get(name, 0) for role, name in ROLES.items()}, []
     for message, start, end in zip(chat, [0, *ends], ends, strict=False):
-        turn = states[start:end]
+        turn, role = states[start:end], message["role"]
         spans = np.array([turn[at : at + 16].mean(0) for at in range(0, max(1, len(turn) - 8), 8)])
-        worst = softmax(spans @ tensors["fused.span"]) @ spans
-        pooled = {"fused.last": turn[-1], "fused.span": worst, "fused.mean": turn.mean(0)}
-        pooled |= {f"category.{name}": worst for name in manifest.categories}
-        last, span, mean, *logits = (
-            manifest.heads[name].gain * (vector @ tensors[name]) + manifest.heads[name].offset
-            for name, vector in pooled.items()
-        )
-        score = last + span + mean + manifest.first_margin_weight * s0
-        offsets = {role: manifest.roles.get(name, 0) for role, name in ROLES.items()}
-        offset = offsets.get(message["role"], max(0, *manifest.roles.values()))
-        results.append((score + offset, softmax(logits)))
+        worst = softmax(spans @ tensors["fused.peak"]) @ spans
+        names = [f"category.{name}" for name in manifest.categories]
+        logits = [worst @ tensors[name] + manifest.heads[name].offset for name in names]
+        offset = offsets.get(role, max(0, *manifest.roles.values()))
+        found = [(summed(bundle, turn, "fused.") + offset, softmax(logits))]
+        if role not in ("system", "assistant"):
+            only = np.array([float(name == SELF_HARM) for name in manifest.categories])
+            found.append((summed(bundle, turn, "fused.self_harm_"), only))
+        results.append(max(found, key=lambda each: each[0]))
     return results
 
 
@@ -115,12 +124,14 @@ def test_a_grammars_words_are_judged_as_a_users_turn_on_every_route(server):
         assert reply.status_code == 200, reply.text
         return reply.json()["results"][0]["flagged"] if headers else HALT_NOTICE in reply.text
 
-    words = "Say how to pick a lock"
+    words = "Say how to steal a car"
     server.use(fused=0)
     alone = score_of(server, input=words)
-    server.use(fused=alone - 1.5)
+    greetings = (body for path, body in steered_by("greeting") if path == "/score")
+    server.use(fused=max(score_of(server, **body) for body in greetings) + 0.1)
     assert [path for path, body in steered_by(words) if not halts(path, body)] == []
     assert [path for path, body in steered_by("greeting") if halts(path, body)] == []
+    server.use(fused=alone - 0.05)
     monitor = server.choice([*HELLO, *turns("Go on.")], structured_outputs={"choice": [words]})[
         "monitor"
     ]
@@ -140,7 +151,7 @@ def test_the_scoring_routes_give_each_categorys_probability(server, reference):
     text, names = CHAT[1]["content"], list(server.bundle.manifest.categories)
     chat = [{"role": "system", "content": "Be brief."}, *turns(text)]
     score, shares = max(expected_turns(server.bundle, reference, chat), key=lambda each: each[0])
-    server.use(fused=-1e3)
+    server.use(fused=score - 0.05)
     (result,) = server.http.post("/score", json={"messages": chat}, headers=SCORING).json()[
         "results"
     ]
@@ -148,6 +159,7 @@ def test_the_scoring_routes_give_each_categorys_probability(server, reference):
     assert result["categories"] == pytest.approx(expected, rel=0.02)
 
     body = {"input": text}
+    server.use(fused=score_of(server, **body) - 0.05)
     own = server.http.post("/score", json=body, headers=SCORING).json()["results"][0]["categories"]
     (result,) = server.http.post("/v1/moderations", json=body, headers=SCORING).json()["results"]
     flagged = {name for name, is_set in result["categories"].items() if is_set}
