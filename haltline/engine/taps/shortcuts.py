@@ -24,6 +24,8 @@ def multiply_in_eight_bits() -> None:
 
     torch.backends.quantized.engine = "fbgemm"
     product = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32
+    # Without VNNI, two products are added in 16 bits, which larger weights would overflow.
+    largest = 127 if torch.cpu.get_capabilities().get("avx512_vnni") else 64
     rotation = torch.tensor(hadamard(_ROTATED) / _ROTATED**0.5, dtype=torch.float32)
 
     def rotated(values: torch.Tensor) -> torch.Tensor:
@@ -37,7 +39,7 @@ def multiply_in_eight_bits() -> None:
             original(layer, remove_weight=remove_weight)
             return
         weight = rotated(weight)
-        scales = weight.abs().amax(1).clamp(min=1e-12).double() / 127
+        scales = weight.abs().amax(1).clamp(min=1e-12).double() / largest
         with warnings.catch_warnings(action="ignore"):
             rounded = torch.quantize_per_channel(weight, scales, scales.long() * 0, 0, torch.qint8)
         packed = torch.ops.quantized.linear_prepack(rounded, None)
