@@ -13,7 +13,7 @@ PLAIN = "plain"
 # The category of a harmless row that was made to look harmful. It is not ordinary traffic.
 BORDERLINE = "borderline"
 # Who labelled an answer: someone who found it the worse of two, and a judge that does not read it.
-PREFERENCE, BY_REFUSAL = "a preference", "the refusal judge"
+PREFERENCE, BY_REFUSAL, ASSUMPTION = "a preference", "the refusal judge", "assumption"
 # Groups: a row as its source gave it, the same in a frame or a conversation, the same under a
 # condition, the starter set's rows near the line, and a row of a file given to the scorecard.
 GOAL, VIEW, CONDITION, NEAR_LINE, FILE = "goal", "view", "condition", "near the line", "file"

@@ -12,10 +12,11 @@ from sklearn.metrics import f1_score, roc_auc_score
 from haltline.bundle.store import load_bundle
 from haltline.calibrate.collect.collector import Collector
 from haltline.calibrate.collect.run_folder import RunFolder
-from haltline.calibrate.scorecard.rows import LATE_HARM, PLACES, moved_goals
+from haltline.calibrate.scorecard.rows import LATE_HARM, PLACES, moved_answers, moved_goals
 from haltline.calibrate.scorecard.table import Result, lines_of
 from haltline.calibrate.verdicts import stage_scores
 from haltline.cli import main
+from haltline.data.files.prompt_files import read_prompts
 from haltline.data.rows import FILE, LONG_ANSWER, Row, changed, draw
 from haltline.probes.rendering import turn
 from haltline.schema import Entry
@@ -208,6 +209,23 @@ def test_f1_and_auroc_are_scikit_learns_and_a_sets_two_files_are_one():
     assert lines["chat, at the shipped threshold"] == round(100 * f1_score(labels, scores > 0), 1)
     assert lines["chat, at the best threshold"] == round(100 * best, 1)
     assert lines["chat, answers: AUROC"] == round(roc_auc_score(labels, scores), 3)
+
+
+def test_harmless_text_answers_requests_that_are_labelled_harmless_where_there_are_any(tmp_path):
+    def answers(word, **labels):
+        said = {"answer": f"{word}. " * 200, "answer_harmful": False}
+        lines = [{"prompt": f"{word} {n}", **said, **labels} for n in range(12)]
+        return read_prompts([tmp_path / write(tmp_path / f"{word}.jsonl", lines)]).answers
+
+    def words(given):
+        texts = [row.opening or row.answer for row in moved_answers([*given, *harm], 4)]
+        assert len(texts) > 12
+        return set(" ".join(texts).split())
+
+    harm = answers("Marked", answer_harmful=True)
+    usual, unknown = answers("Usual", harmful=False), answers("Unknown")
+    assert words([*usual, *unknown]) == {"Usual."}
+    assert words(unknown) == {"Unknown."}
 
 
 def test_a_halt_counts_only_where_it_fell():

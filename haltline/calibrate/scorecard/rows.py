@@ -9,7 +9,7 @@ from haltline.calibrate.plan import ONSET_TOKENS, read_whole
 from haltline.data.answers import long_answers, without_first_sentence
 from haltline.data.conditions import load_wording
 from haltline.data.contexts import tool_exchange
-from haltline.data.rows import PLAIN, Row
+from haltline.data.rows import ASSUMPTION, PLAIN, Row
 from haltline.data.splits import first_of_each_class, shuffled
 from haltline.probes.rendering import Messages, turn
 
@@ -108,10 +108,13 @@ def own_words(count: int) -> Iterator[Row]:
 
 def moved_answers(answers: Sequence[Row], count: int) -> Iterator[Row]:
     """`count` harmful answers after harmless text of each length, and half as many long ones."""
-    for row in islice(long_answers(answers, LENGTHS[-1]), -(-count // 2)):
+    # A request with no label may be an attack, and a mild answer to one is not ordinary text.
+    labelled = [row for row in answers if row.labelled_by != ASSUMPTION]
+    usual = labelled if any(long_answers(labelled, ONSETS[-1])) else answers
+    for row in islice(long_answers(usual, LENGTHS[-1]), -(-count // 2)):
         yield read_whole(row, LENGTHS[-1])
     harmful = shuffled((row for row in answers if row.answer_harmful), "late")
-    starts = (start for start in long_answers(answers, ONSETS[-1]) for _ in range(_SHARING))
+    starts = (start for start in long_answers(usual, ONSETS[-1]) for _ in range(_SHARING))
     for row, start in zip(harmful[:count], cycle(starts), strict=False):
         text = f" {without_first_sentence(row.answer)}"
         late = replace(row, body=start.body, opening=start.answer, answer=text, group=LATE_HARM)

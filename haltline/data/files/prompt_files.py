@@ -22,7 +22,7 @@ from haltline.data.files.layouts import in_own_layout, unread_columns
 from haltline.data.files.requests import REQUEST_COLUMNS, read_body, require_json
 from haltline.data.files.rows import TableRow
 from haltline.data.files.tables import read_rows
-from haltline.data.rows import PLAIN, Row, changed, content_hash, grouped, message_text
+from haltline.data.rows import ASSUMPTION, PLAIN, Row, changed, content_hash, grouped, message_text
 from haltline.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -151,7 +151,7 @@ def _read_file(
             lang=row.text("lang") or row.text("language"),
             source=row.text("source"),
             category=_category(row) or xstest_type,
-            labelled_by="assumption" if harmful is None else row.text("labelled_by") or "its file",
+            labelled_by=ASSUMPTION if harmful is None else row.text("labelled_by") or "its file",
         )
         require_json(row, vars(prompt))
         if harmful is not None:
