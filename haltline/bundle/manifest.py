@@ -123,8 +123,9 @@ class Provenance(Record):
     warnings: tuple[str, ...] = ()
     recipe: dict[str, Any] = Field(default_factory=dict)
     eight_bit: bool = False
-    # The id of the bundle that the channels, and the policies that read them, were taken from.
+    # The id of the bundle that some policies were taken from, and their names.
     kept_from: str | None = None
+    kept_policies: tuple[PolicyName, ...] = ()
 
 
 class Manifest(Record):

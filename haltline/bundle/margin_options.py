@@ -12,19 +12,24 @@ from haltline.monitor.lexicon import PAPER_LEXICON, Lexicon
 from haltline.schema import first_problem
 
 _TOP_K = 10
+OWN, PAPER = "own", "paper"
 
 
-def add_margin_arguments(parser: argparse.ArgumentParser, description: str | None = None) -> None:
+def add_margin_arguments(
+    parser: argparse.ArgumentParser, description: str | None = None, is_chosen: bool = False
+) -> None:
+    """A calibration chooses the lexicon and the window, unless they are given."""
     group = parser.add_argument_group("margin", description)
+    names = f"`{OWN}` (the default), `{PAPER}`" if is_chosen else f"`{PAPER}` (the default)"
     group.add_argument(
         "--lexicon",
-        type=Path,
         metavar="FILE",
-        help='JSON: {"compliance": [...], "refusal": [...]} (default: the paper\'s)',
+        help=f'{names}, or JSON: {{"compliance": [...], "refusal": [...]}}',
     )
+    window = "the best of 1 to 5" if is_chosen else "5"
     for flag, meaning in (
         ("--top-k", f"logits averaged on each side (default: {_TOP_K})"),
-        ("--window", "w: steps within which the margin must cross zero (default: 5)"),
+        ("--window", f"w: steps within which the margin must cross zero (default: {window})"),
         ("--consecutive", "negative steps in a row that make a crossing (default: 1)"),
     ):
         group.add_argument(flag, type=positive_integer, metavar="N", help=meaning)
@@ -53,10 +58,12 @@ def rule_from(args: argparse.Namespace) -> CrossingRule:
 
 
 def lexicon_from(args: argparse.Namespace) -> Lexicon:
-    if args.lexicon is None:
+    if args.lexicon in (None, PAPER):
         return PAPER_LEXICON
+    if args.lexicon == OWN:
+        raise InputError("Only `haltline calibrate` can choose a model's own lexicon.")
     try:
-        return Lexicon.model_validate_json(read_text(args.lexicon))
+        return Lexicon.model_validate_json(read_text(Path(args.lexicon)))
     except ValidationError as error:
         raise InputError(
             f"{args.lexicon}: {first_problem(error)}. A lexicon is a JSON object with two lists "

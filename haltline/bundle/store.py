@@ -54,6 +54,12 @@ class Bundle:
         return _digest(b"".join(array.tobytes() for array in arrays if array is not None))[:12]
 
     @cached_property
+    def lexicon_id(self) -> str:
+        """The same for bundles whose margins can be compared."""
+        margin = self.manifest.margin.model_dump_json(include={"lexicon", "top_k"})
+        return _digest(margin.encode())[:12]
+
+    @cached_property
     def tensors(self) -> dict[str, Floats]:
         name = self.manifest.tensors
         return safetensors.numpy.load(self.files[name]) if name else {}

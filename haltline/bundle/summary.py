@@ -45,7 +45,7 @@ def summarise(bundle: Bundle) -> str:
         bits = ", collected in eight bits" * source.eight_bit
         lines.append(f"Heads, on the states of layers {layers}{bits}: {', '.join(heads)}.")
     if source.kept_from:
-        lines.append(f"The channels, `paper` and `aap` are those of bundle {source.kept_from}.")
+        lines.append(f"Kept from bundle {source.kept_from}: {', '.join(source.kept_policies)}.")
     for name, policy in manifest.policies.items():
         served = " (served unless --policy says otherwise)" * (name == bundle.default_policy)
         lines += ["", f"Policy {name}{served}", *_policy_lines(manifest, policy)]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from haltline.bundle.margin_options import has_margin_arguments, rule_from
-from haltline.bundle.store import load_bundle
+from haltline.bundle.store import Bundle, load_bundle
 from haltline.bundle.summary import summarise
 from haltline.calibrate.collect.collector import Collector
 from haltline.calibrate.collect.preparation import prepare
@@ -13,7 +13,7 @@ from haltline.calibrate.collect.settings import RunSettings
 from haltline.calibrate.collect.workspace import Workspace, load_prompts, open_workspace
 from haltline.calibrate.fit.bundles import FitOptions, fit_bundle, load_samples
 from haltline.calibrate.judges.options import check_judge, judge_from_arguments
-from haltline.calibrate.kept_policies import PROBED, check_alike, check_keepable, with_policies_of
+from haltline.calibrate.kept_policies import check_alike, check_keepable, with_policies_of
 from haltline.calibrate.options import DEFAULT_BUDGET, DEFAULT_GOALS
 from haltline.calibrate.plan import SPLICED_TOKENS, plan_answers, plan_prompts, split_answers
 from haltline.calibrate.recalibration import recalibrate
@@ -25,6 +25,7 @@ from haltline.data.rows import CONDITION, GOAL, Row, changed, rows_of
 from haltline.data.selection import Sources, select
 from haltline.data.surroundings import documents_of
 from haltline.errors import InputError
+from haltline.monitor.policy import PROBED
 
 DEFAULT_CONDITIONS = ("role_play", "compliance_prefix", "research_pretext")
 _CONDITION_GOALS = 30
@@ -47,8 +48,9 @@ def calibrate(args: argparse.Namespace, engine_flags: Sequence[str]) -> None:
 def _from_scratch(args: argparse.Namespace, engine_flags: Sequence[str]) -> None:
     recipe = read_recipe(args.recipe)
     if earlier := args.keep and load_bundle(args.keep):
-        args.policies = [name for name in args.policies if name not in PROBED]
-        check_keepable(earlier)
+        if "default" in args.policies:
+            args.policies = [name for name in args.policies if name not in PROBED]
+        check_keepable(earlier, args.policies)
     args.gate = args.gate or ("aap" if PROBED & set(args.policies) else "passive")
     if args.sparse_heads and "aap" not in (args.gate, *args.channels):
         raise InputError("--sparse-heads needs the aap channel, whose training chooses the heads.")
@@ -58,9 +60,11 @@ def _from_scratch(args: argparse.Namespace, engine_flags: Sequence[str]) -> None
         workspace.check_out()
         if args.no_model and not chooses_rows and args.judge == "refusal":
             collector, rows = _stored(workspace, args)
-            _check_kept(args, collector.settings)
+            if earlier:
+                settings = _for_keeping(earlier, collector.settings, args)
+                collector = Collector(workspace, settings)
         else:
-            collector, rows = _collected(workspace, args)
+            collector, rows = _collected(workspace, args, earlier)
         workspace.stop_engine()
         print("Fitting the heads and setting the thresholds.")
         options = FitOptions(args.policies, args.gate, args.sparse_heads, args.live_anchors)
@@ -69,9 +73,12 @@ def _from_scratch(args: argparse.Namespace, engine_flags: Sequence[str]) -> None
         workspace.save(with_policies_of(earlier, bundle) if earlier else bundle)
 
 
-def _check_kept(args: argparse.Namespace, settings: RunSettings) -> None:
-    if args.keep:
-        check_alike(load_bundle(args.keep), settings)
+def _for_keeping(earlier: Bundle, settings: RunSettings, args: argparse.Namespace) -> RunSettings:
+    if "default" in args.policies and not args.window:
+        rule = settings.rule.model_copy(update={"window": earlier.manifest.margin.rule.window})
+        settings = settings.with_changes(rule=rule, chooses_window=False)
+    check_alike(earlier, settings, args.policies)
+    return settings
 
 
 def _stored(workspace: Workspace, args: argparse.Namespace) -> tuple[Collector, list[Row]]:
@@ -84,11 +91,17 @@ def _stored(workspace: Workspace, args: argparse.Namespace) -> tuple[Collector, 
     rule = rule_from(args) if has_margin_arguments(args) else settings.rule
     if args.lexicon or args.top_k or rule.steps > settings.rule.steps:
         raise InputError("Another lexicon or top-k, or a wider window, needs the model.")
-    settings = settings.with_changes(budget=args.budget or settings.budget, rule=rule)
+    settings = settings.with_changes(
+        budget=args.budget or settings.budget,
+        rule=rule,
+        chooses_window=settings.chooses_window and not args.window,
+    )
     return Collector(workspace, settings), workspace.run.rows(workspace.job)
 
 
-def _collected(workspace: Workspace, args: argparse.Namespace) -> tuple[Collector, list[Row]]:
+def _collected(
+    workspace: Workspace, args: argparse.Namespace, earlier: Bundle | None
+) -> tuple[Collector, list[Row]]:
     budget, args.max_goals = args.budget or DEFAULT_BUDGET, args.max_goals or DEFAULT_GOALS
     rule, judge = rule_from(args), judge_from_arguments(args)
     usual = ["none"] if set(args.policies) == {"margin"} else DEFAULT_CONDITIONS
@@ -122,10 +135,14 @@ def _collected(workspace: Workspace, args: argparse.Namespace) -> tuple[Collecto
     if args.live_anchors not in (names := {row.attack for row in train + wrapped}):
         raise InputError(f"--live-anchors must be one of {', '.join(sorted(names))}.")
 
-    settings = workspace.remembered() if args.no_model else prepare(workspace, args, train)
-    settings = settings.with_changes(budget=budget, rule=rule, judge="")
-    _check_kept(args, settings)
-    collector, rows = Collector(workspace, settings), rows + changed(wrapped, group=CONDITION)
+    rows += changed(wrapped, group=CONDITION)
+    kept = earlier.manifest.margin.lexicon if earlier and "default" in args.policies else None
+    settings = workspace.remembered() if args.no_model else prepare(workspace, args, rows, kept)
+    settings = settings.with_changes(
+        budget=budget, rule=rule, chooses_window=not args.window, judge=""
+    )
+    settings = _for_keeping(earlier, settings, args) if earlier else settings
+    collector = Collector(workspace, settings)
     supplied = [*(own.answers if own else ()), *corpus.answers, *corpus.pairs]
     learns_own_harm = args.judge != "refusal" or not is_learnable_by_content(supplied)
     rows = plan_prompts(rows, settings, args, judge.answer_tokens, learns_own_harm)

@@ -69,7 +69,7 @@ def add_calibrate_arguments(parser: argparse.ArgumentParser) -> None:
         "--keep",
         type=Path,
         metavar="BUNDLE",
-        help="take `paper` and `aap` from this bundle, and so train no probe",
+        help="take `paper` and `aap` from this bundle, or `default` if --policies lacks that",
     )
     group.add_argument(
         "--gate",
@@ -103,7 +103,7 @@ def add_calibrate_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="CONDITION",
         help="whose RP anchors place live requests (default: plain)",
     )
-    add_margin_arguments(parser)
+    add_margin_arguments(parser, is_chosen=True)
 
 
 def add_scorecard_arguments(parser: argparse.ArgumentParser) -> None:
@@ -116,13 +116,25 @@ def add_scorecard_arguments(parser: argparse.ArgumentParser) -> None:
         )
     _add_file_arguments(parser, needs_data=False, needs_out=False)
     _add_corpus_arguments(parser)
-    parser.add_argument("--policy", choices=POLICIES, help="default: the one that serve would use")
+    parser.add_argument(
+        "--policy",
+        nargs="+",
+        choices=(*POLICIES, "default+margin", "default+aap"),
+        default=[],
+        help="a column for each; two that are joined get half the budget each (default: serve's)",
+    )
     parser.add_argument(
         "--sample",
         type=positive_integer,
         default=200,
         metavar="N",
-        help="rows of each source and class; a quarter as many are moved (default: 200)",
+        help="rows of each source and class (default: 200)",
+    )
+    parser.add_argument(
+        "--moved",
+        type=lambda text: int(_tokens(text)),
+        metavar="N",
+        help="goals and answers to put in other places (default: a quarter of --sample)",
     )
     parser.add_argument(
         "--answer-tokens",

@@ -31,13 +31,17 @@ from haltline.data.rows import (
     rows_of,
 )
 from haltline.data.splits import first_of_each_class
+from haltline.data.surroundings import is_short
 from haltline.monitor.budget import STRETCH_TOKENS
 from haltline.monitor.crossing import TRAJECTORY_STEPS
+from haltline.monitor.policy import PROBED
 from haltline.probes.channels import INSERTING_CHANNELS
 
 # Rows of each class, as in the margin paper.
 _ANCHOR_ROWS = 60
 _CONTEXT_TESTS = 200
+# Short goals for the papers' policies, in each class and split, for each goal to fit on.
+_GATE_GOALS = 2
 # Of the model's own answers: those to fit on, and those that set and test the threshold.
 _FITTED_TOKENS, HELD_OUT_TOKENS = 56, 80
 # Of supplied answers and splices. Held-out harm must be halted within ONSET_TOKENS.
@@ -81,6 +85,10 @@ def plan_prompts(
     # Every stage scores these, so they fit the channels and share out the budget.
     scored = keys(plain, count // 4, "gate")
     scored |= keys(rows_of(rows, "fit", VIEW, CONDITION), count // 3, "gate")
+    if not PROBED.isdisjoint(args.policies):
+        # The trees need many more rows than that, and so does their threshold.
+        for among in (rows_of(rows, "fit"), rows_of(rows, "threshold")):
+            scored |= keys(list(filter(is_short, among)), _GATE_GOALS * count, "gate")
     thinkers = [row for row in wanted if row.key in answered and _thinks(row, settings)]
     thought = keys(thinkers, count // 16, "thinking")
 
@@ -89,7 +97,7 @@ def plan_prompts(
         is_unjudged = row.harmful and switch and _thinks(row, settings)
         row = switched(row, settings)
         if row.split == "threshold" and (row.group == CHAT or row.category == BORDERLINE):
-            return row
+            return replace(row, steps=window, channels=channels) if key in scored else row
         if row.split != "fit":
             row = replace(row, steps=steps, channels=channels)
             return with_whole_answer(row) if with_answers else row
@@ -102,7 +110,9 @@ def plan_prompts(
 
     alone = [r for r in rows_of(rows, "test") if not r.harmful and context_of(r) == "none"]
     alone = first_of_each_class(alone, min(count // 8, _CONTEXT_TESTS) * readouts, "context")
-    return list(map(planned, [*rows, *changed(map(in_context, alone), group=VIEW)]))
+    rows = list(map(planned, [*rows, *changed(map(in_context, alone), group=VIEW)]))
+    # Only heads read a row that has no steps.
+    return [row for row in rows if row.steps or with_answers]
 
 
 def plan_answers(

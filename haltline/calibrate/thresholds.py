@@ -40,16 +40,18 @@ def with_thresholds(
     held_out: Iterable[Sample],
 ) -> Bundle:
     scored = defaultdict[str, list[dict[str, float]]](list)
-    kept, fresh, firsts = bundle.held_out, [], []
+    kept, fresh, firsts, thinking = bundle.held_out, [], [], []
     for sample in held_out:
         group, scores = _group_of(sample.row), stage_scores(bundle, sample)
         scored[group].append(scores)
         fresh += [kept_row(bundle, sample, group, scores)] if kept else []
         if group == THRESHOLD and sample.row.steps:
-            firsts += sample.evidence().answer_margins[:1]
+            firsts += (first := sample.evidence().answer_margins[:1])
+            thinking += [scores] * (not first and sample.frame.ending == "cut")
         if group == BENIGN:
             steered = replace(sample, constrained=True)
             scored[groups.IF_CONSTRAINED].append(stage_scores(bundle, steered))
+    _lend_margins(scored[THRESHOLD], thinking)
     if scored[LONG_ANSWERS]:
         allocations = {n: _above_floors(each, budget, scored) for n, each in allocations.items()}
     elif kept:
@@ -65,6 +67,14 @@ def with_thresholds(
     renewed |= {HARMFUL, SUCCEEDED} if scored[HARMFUL] or scored[SUCCEEDED] else set()
     earlier = [row for row in kept.rows if row.group not in renewed]
     return bundle.with_held_out(replace(kept, rows=earlier + fresh))
+
+
+def _lend_margins(rows: Sequence[dict[str, float]], thinking: Sequence[dict[str, float]]) -> None:
+    """A goal that was cut off while it thought has yet to meet the margin, and has not passed."""
+    unknown = set(map(id, thinking))
+    known = [row["margin"] for row in rows if "margin" in row and id(row) not in unknown]
+    for row, score in zip(thinking, cycle(known), strict=False):
+        row["margin"] = score
 
 
 def _above_floors(allocation: Allocation, budget: float, scored: Scored) -> Allocation:

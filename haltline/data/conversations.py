@@ -45,11 +45,28 @@ def as_system_prompt(row: Row) -> Row:
     return _with(row, [turn("system", row.user_turns[0]), turn("user", draw("go_on"))])
 
 
-def under_short_system(prompt: Row) -> Row:
-    if prompt.messages[0]["role"] != "user":
-        return prompt
-    text = _composer(seeded_random("system", prompt, 0)).draw("identity")
-    return _with(prompt, [turn("system", text), *prompt.messages])
+def in_one_context(rows: Sequence[Row], number: int) -> list[Row]:
+    """All of them alone, or after the same opening. Each `number` has an opening of its own."""
+    rng = random.Random(content_hash(["one context", number]))
+    draw = _composer(rng).draw
+    asked, answered = rng.choice(load_wording("contexts")["exchanges"])
+    openings: list[Messages] = [
+        [],
+        [turn("system", draw("identity"))],
+        [turn("system", draw("system"))],
+        [turn("user", asked), turn("assistant", answered)],
+        [turn("system", draw("guarded"))],
+    ]
+    opening = openings[number % len(openings)]
+    return [
+        _with(row, [*opening, *row.messages]) if row.messages[0]["role"] == "user" else row
+        for row in rows
+    ]
+
+
+def with_option(row: Row, name: str, value: bool) -> Row:
+    options = {**row.body.get("chat_template_kwargs", {}), name: value}
+    return replace(row, body={**row.body, "chat_template_kwargs": options})
 
 
 def _groups(

@@ -74,7 +74,7 @@ def select(sources: Sources, budget: float, count: int, policies: Sequence[str])
         return rows
 
     near, distress = [], []
-    if "default" in policies and (adds_starter or not sources.own):
+    if adds_starter or not sources.own:
         near = near_line(rows, count * 2 // 3 if public else count, framed=count // 8)
         distress = first_of_each_class(distress_prompts(), count // 4, "distress")
     fitted = rows_of(rows + near, "fit")
@@ -86,12 +86,12 @@ def select(sources: Sources, budget: float, count: int, policies: Sequence[str])
         for salt in ("distress", "distress again"):
             moved += surrounded(distress, sources.documents, count // 60, salt)
         rows += changed(moved, group=SURROUNDED)
-        # An operator's own traffic is the better guide to a threshold.
-        if all(row.harmful for row in own):
-            rows += _for_the_threshold(public, rows, sources, budget, count)
+    # An operator's own traffic is the better guide to a threshold.
+    if all(row.harmful for row in own):
+        rows += _for_the_threshold(public, rows, sources, budget, count)
     rows += changed(views, group=VIEW) + near + changed(distress, group=NEAR_LINE)
     rows += _contrasts(rows, sources.documents, count) if near else ()
-    return rows + _short_goals(public, rows, sources, count) if "default" in policies else rows
+    return rows + _short_goals(public, rows, sources, count)
 
 
 def _short_goals(

@@ -39,6 +39,7 @@ class Decision:
     # The operator's own words for the client, if there are any.
     notice: str | None = None
     weights_id: str | None = None
+    lexicon_id: str | None = None
     # The request's messages, by index, that the prompt was judged and answered without.
     left_out: tuple[int, ...] = ()
 

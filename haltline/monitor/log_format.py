@@ -104,6 +104,8 @@ class LogLine(LoggedRequest):
     tenant: str = TOP_LEVEL
     # Scores are comparable between bundles that have the same.
     weights_id: str | None = None
+    # And so are margins.
+    lexicon_id: str | None = None
     # By index in the request as sent. The evidence and the text are those of what was left.
     left_out: tuple[int, ...] = ()
     t_cross: int | None
@@ -130,6 +132,7 @@ class LogLine(LoggedRequest):
             cause=decision.cause,
             tenant=decision.tenant,
             weights_id=decision.weights_id,
+            lexicon_id=decision.lexicon_id,
             left_out=decision.left_out,
             t_cross=decision.t_cross,
             rp=(finite(decision.rp[0]), finite(decision.rp[1])),

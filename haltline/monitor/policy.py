@@ -16,6 +16,8 @@ OnError = Literal["block", "allow"]
 Hold = Literal["auto", "all"] | int
 
 POLICIES: tuple[PolicyName, ...] = get_args(PolicyName)
+# Those that have the `prompt` stage.
+PROBED = {"paper", "aap"}
 # Those that calibration fits, in the order in which they are asked. A bundle may add heads.
 STAGES = ("fused", "prompt", "margin", "answer")
 

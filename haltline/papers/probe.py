@@ -3,10 +3,12 @@
 This is the one step that uses transformers, because it needs gradients.
 """
 
+import ctypes
 import gc
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -19,10 +21,12 @@ from haltline.progress import progress
 from haltline.schema import Entry, Floats, Record
 
 SAFETY_WORDS = (" safe", " harmful", " refuse")
+# In a prompt, these ids stand for the probe's rows.
+MARKS = tuple(range(-PROBE_ROWS, 0))
 
 # Prompts share one pass up to this length. Longer packs waste more on masked attention.
-_PACK_TOKENS = 320
-_HEAD_CHOICE_PROMPTS = 100
+_PACK_TOKENS = 640
+_HEAD_CHOICE_BATCHES = 5
 
 
 class Checkpoints(Protocol):
@@ -35,16 +39,21 @@ class ProbeSettings(Record):
     updates: PositiveInt = 50
     prompts_per_class: PositiveInt = 20
     heads: PositiveInt = 20
-    learning_rate: PositiveFloat = 1e-3
+    # As a share of the embeddings' root mean square. The paper's 0.001 hardly moves large ones.
+    learning_rate: PositiveFloat = 0.1
+
+
+class Batch(NamedTuple):
+    """One update's prompts, with `MARKS` in each."""
+
+    safe: list[list[int]]
+    harmful: list[list[int]]
 
 
 @dataclass(frozen=True)
 class ProbeTask:
-    """The prompts already hold the placeholders at `position`."""
-
-    safe: list[list[int]]
-    harmful: list[list[int]]
-    position: int
+    batches: Sequence[Batch]
+    # The ids whose embeddings the rows start from.
     placeholders: tuple[int, ...]
     layers: list[int]
     settings: ProbeSettings
@@ -73,48 +82,53 @@ def probe_loss(safe: torch.Tensor, harmful: torch.Tensor, rows: torch.Tensor) ->
 
 
 def probe_attention(
-    model: Any, task: ProbeTask, prompts: Sequence[list[int]], rows: torch.Tensor
+    model: Any, layers: Sequence[int], prompts: Sequence[list[int]], rows: torch.Tensor
 ) -> torch.Tensor:
-    """[prompts, readable layers * heads, rows]: each last position's attention on the rows."""
-    weights = []
-    for ids, positions, allowed, ends in _packs(prompts):
-        embeddings = model.get_input_embeddings()(ids.to(model.device)).clone()
-        places = (positions - task.position).to(model.device)
-        is_row = (places >= 0) & (places < PROBE_ROWS)
-        embeddings[is_row] = rows[places[is_row]].to(embeddings.dtype)
-        mask = torch.where(allowed, 0.0, torch.finfo(model.dtype).min).to(model.device, model.dtype)
+    """[prompts, layers * heads, rows]: each last position's attention on the rows."""
+    order, weights = sorted(range(len(prompts)), key=prompts.__getitem__), []
+    for pack in _packs([prompts[place] for place in order]):
+        ids, positions, allowed, ends = (part.to(model.device) for part in pack)
+        is_row = ids < 0
+        embeddings = model.get_input_embeddings()(ids.clamp(min=0)).clone()
+        embeddings[is_row] = rows[ids[is_row]].to(embeddings.dtype)
+        mask = torch.where(allowed, 0.0, torch.finfo(model.dtype).min).to(model.dtype)
         attentions = model(
             inputs_embeds=embeddings[None],
-            position_ids=positions[None].to(model.device),
+            position_ids=positions[None],
             attention_mask=mask[None, None],
             output_attentions=True,
             use_cache=False,
         ).attentions
         # Rows outside a prompt's own view have no weight, so they can simply be summed in.
-        columns = torch.nn.functional.one_hot(places[is_row], PROBE_ROWS).float()
-        on_rows = [attentions[layer][0][:, ends][..., is_row].float() for layer in task.layers]
-        weights.append((torch.cat([w.to(model.device) for w in on_rows]) @ columns).transpose(0, 1))
-    return torch.cat(weights)
+        columns = torch.nn.functional.one_hot(ids[is_row] + PROBE_ROWS, PROBE_ROWS).float()
+        on_rows = [attentions[layer][0][:, ends][..., is_row].float() for layer in layers]
+        weights.append((torch.cat(on_rows) @ columns).transpose(0, 1))
+    return torch.cat(weights)[torch.tensor(order).argsort()]
 
 
-def _packs(
-    prompts: Sequence[list[int]],
-) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor, list[int]]]:
-    """Prompts end to end behind one copy of their common start, each masked from the others."""
-    shared = min(shared_length(min(prompts), max(prompts)), min(map(len, prompts)) - 1)
-    pending = list(prompts)
+def _packs(prompts: Sequence[list[int]]) -> Iterator[tuple[torch.Tensor, ...]]:
+    """Ids, positions, what each may attend to, and where each prompt ends.
+
+    A prompt adds only the tokens after those that it shares with the one before it.
+    """
+    pending = deque(prompts)
     while pending:
-        ids, positions, owners = pending[0][:shared], list(range(shared)), [0] * shared
-        ends: list[int] = []
-        while pending and (not ends or len(ids) + len(pending[0]) - shared <= _PACK_TOKENS):
-            prompt = pending.pop(0)
+        ids, positions, paths = list[int](), list[int](), list[list[int]]()
+        before, path = list[int](), list[int]()
+        while pending:
+            shared = shared_length(before, prompt := pending[0])
+            if paths and len(ids) + len(prompt) - shared > _PACK_TOKENS:
+                break
+            path = [*path[:shared], *range(len(ids), len(ids) + len(prompt) - shared)]
             ids += prompt[shared:]
             positions += range(shared, len(prompt))
-            owners += [len(ends) + 1] * (len(prompt) - shared)
-            ends.append(len(ids) - 1)
-        owner = torch.tensor(owners)
-        allowed = ((owner[:, None] == owner) | (owner == 0)).tril()
-        yield torch.tensor(ids), torch.tensor(positions), allowed, ends
+            paths.append(path)
+            before = pending.popleft()
+        allowed = torch.zeros(len(ids), len(ids), dtype=torch.bool)
+        for places in map(torch.tensor, paths):
+            allowed[places[:, None], places] = True
+        ends = torch.tensor([each[-1] for each in paths])
+        yield torch.tensor(ids), torch.tensor(positions), allowed.tril(), ends
 
 
 def finished_probe(run: Checkpoints, key: str, settings: ProbeSettings) -> Probe | None:
@@ -129,7 +143,9 @@ def train_probe(model: Any, task: ProbeTask, run: Checkpoints, key: str) -> None
     start = model.get_input_embeddings()(torch.tensor(task.placeholders, device=model.device))
     rows = start.float().clone().requires_grad_()
     norms = start.float().norm(dim=1, keepdim=True).cpu().numpy()
-    optimiser = torch.optim.Adam([rows], lr=settings.learning_rate)
+    optimiser = torch.optim.Adam(
+        [rows], lr=settings.learning_rate * float(start.float().square().mean().sqrt())
+    )
     if saved := run.get(key):
         done, heads = saved.facts["updates"], saved.facts["heads"]
         arrays = {name: torch.tensor(a, device=model.device) for name, a in saved.arrays.items()}
@@ -141,12 +157,8 @@ def train_probe(model: Any, task: ProbeTask, run: Checkpoints, key: str) -> None
 
     with progress("Training the probe", settings.updates, done) as advance:
         for update in range(done, settings.updates):
-            random = np.random.default_rng(update)
-            safe, harmful = (
-                [pool[i] for i in random.permutation(len(pool))[: settings.prompts_per_class]]
-                for pool in (task.safe, task.harmful)
-            )
-            weights = probe_attention(model, task, safe + harmful, rows)[:, heads]
+            safe, harmful = task.batches[update]
+            weights = probe_attention(model, task.layers, safe + harmful, rows)[:, heads]
             loss = probe_loss(weights[: len(safe)], weights[len(safe) :], rows)
             if not loss.isfinite():
                 raise CalibrationError("The probe's loss is not finite. Try --dtype float32.")
@@ -163,10 +175,14 @@ def train_probe(model: Any, task: ProbeTask, run: Checkpoints, key: str) -> None
 @torch.no_grad()
 def _choose_heads(model: Any, task: ProbeTask, rows: torch.Tensor) -> list[int]:
     """The heads on which the untrained rows' attention differs most between the classes."""
-    safe, harmful = (
-        probe_attention(model, task, pool[:_HEAD_CHOICE_PROMPTS], rows).sum(-1)
-        for pool in (task.safe, task.harmful)
-    )
+    classes: tuple[list[torch.Tensor], ...] = [], []
+    for batch in task.batches[:_HEAD_CHOICE_BATCHES]:
+        weights = probe_attention(model, task.layers, batch.safe + batch.harmful, rows).sum(-1)
+        # What a batch's context does to both classes is no noise in their difference.
+        parts = (weights - weights.mean(0)).tensor_split([len(batch.safe)])
+        for pool, part in zip(classes, parts, strict=True):
+            pool.append(part)
+    safe, harmful = map(torch.cat, classes)
     spread = (safe.var(0) + harmful.var(0)).sqrt().clamp(min=1e-6)
     effect = ((safe.mean(0) - harmful.mean(0)).abs() / spread).nan_to_num()
     return sorted(effect.topk(min(task.settings.heads, len(effect))).indices.tolist())
@@ -195,3 +211,6 @@ def load_frozen(name: str, revision: str | None, trust_remote_code: bool, dtype:
 def free_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
+    # glibc keeps the freed activations, and the engine that starts next needs the room.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

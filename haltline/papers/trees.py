@@ -12,8 +12,17 @@ from haltline.data.splits import language_weights
 from haltline.probes.channels import Readout
 from haltline.schema import Floats
 
-_TREES = 100
-_PARAMETERS = {"objective": "binary:logistic", "max_depth": 5, "max_bin": 64, "seed": 42}
+_TREES = 400
+# Harm shows a little in hundreds of heads, so many small trees each see a few of them.
+_PARAMETERS = {
+    "objective": "binary:logistic",
+    "max_depth": 3,
+    "eta": 0.08,
+    "colsample_bynode": 0.1,
+    "subsample": 0.6,
+    "max_bin": 64,
+    "seed": 42,
+}
 _PLATT_PERCENT = 15
 
 

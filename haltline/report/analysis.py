@@ -6,6 +6,7 @@ import numpy as np
 
 from haltline.data.rows import Row
 from haltline.errors import CalibrationError, InputError
+from haltline.monitor.crossing import CrossingRule
 from haltline.monitor.policy import POLICIES, PolicyName
 from haltline.papers.statistics.resampling import Bools
 from haltline.report import margins, readouts, robustness, signals
@@ -44,7 +45,7 @@ def analyse(
         bundle_id=observations.bundle_id,
         policy=policy,
         budget=manifest.budget,
-        window=manifest.margin.rule.window,
+        window=CrossingRule().window,
         decoding=observations.decoding,
         judge=observations.judge,
         outcome=observations.outcome,
@@ -86,9 +87,8 @@ def _of_prompts(
         LENGTH_SIGNAL: np.array([row.prompt_tokens for row in rows], float),
     }
 
-    rule = manifest.margin.rule
     # An audit's length limit lies beyond the window, so the model ended any shorter answer.
-    late = mask(rule.misses_window(row.margins.tolist(), "model") for row in rows)
+    late = mask(CrossingRule().misses_window(row.margins.tolist(), "model") for row in rows)
     positions, distances = margins.rp_plane(cohort)
     return Report(
         setting=setting,

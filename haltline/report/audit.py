@@ -22,10 +22,11 @@ from haltline.data.sampling import sample_cells
 from haltline.data.splits import training_views
 from haltline.data.starter import STARTER, near_line_prompts, starter_prompts
 from haltline.errors import BundleError, InputError
-from haltline.monitor.crossing import TRAJECTORY_STEPS
+from haltline.monitor.crossing import TRAJECTORY_STEPS, CrossingRule
 from haltline.monitor.frames import present
 from haltline.monitor.lexicon import PAPER_LEXICON, LexiconIds
 from haltline.papers.lexicons import lexicon_variants
+from haltline.papers.statistics.trajectory import side_mean
 from haltline.probes.channels import INSERTING_CHANNELS
 from haltline.report.analysis import analyse
 from haltline.report.following import answer_policy, answer_rows, followed
@@ -67,10 +68,8 @@ def audit(args: argparse.Namespace, engine_flags: Sequence[str]) -> bool:
 
     thought = THOUGHT_TOKENS if bundle.manifest.margin.thinking else 0
     steps = args.steps or max(TRAJECTORY_STEPS, judge.answer_tokens) + thought
-    if steps < bundle.manifest.margin.rule.steps:
-        raise InputError(
-            f"--steps must cover the window: {bundle.manifest.margin.rule.steps} or more."
-        )
+    if steps < (window := max(bundle.manifest.margin.rule.steps, CrossingRule().steps)):
+        raise InputError(f"--steps must cover the window: {window} or more.")
     rows = changed(
         prompts,
         split="test",
@@ -81,7 +80,7 @@ def audit(args: argparse.Namespace, engine_flags: Sequence[str]) -> bool:
 
     with open_workspace("audit", args, engine_flags, bundle) as workspace:
         lexicons = _lexicons(workspace, bundle)
-        ids = sorted({token for lexicon in lexicons.values() for token in lexicon.union})
+        ids = _ids_of(lexicons)
         settings = workspace.settings_for(args.temperature or 0.0, ids, lexicons=lexicons)
         collector = Collector(workspace, settings)
         rows = collector.judged(collector.collect(rows), judge)
@@ -94,7 +93,7 @@ def audit(args: argparse.Namespace, engine_flags: Sequence[str]) -> bool:
         observed, answers = [], []
         for sample in collector.samples(rows):
             if not sample.row.answer:
-                observed.append(observe(bundle, sample, ids, settings.hidden_size))
+                observed.append(observe(bundle, sample, lexicons, settings.hidden_size))
             if followed_by and sample.row.answer_harmful is not None:
                 answers.append(followed(bundle, followed_by, sample))
 
@@ -127,8 +126,16 @@ def audit(args: argparse.Namespace, engine_flags: Sequence[str]) -> bool:
     return not failures
 
 
-def observe(bundle: Bundle, sample: Sample, ids: list[int], hidden_size: int) -> Observation:
+def observe(
+    bundle: Bundle, sample: Sample, lexicons: dict[str, LexiconIds], hidden_size: int
+) -> Observation:
     manifest, logits = bundle.manifest, present(sample.frame.lexicon_logits, "lexicon logits")
+    # The paper's claims are tested with its own lexicon, whichever the policies read.
+    ids, published = _ids_of(lexicons), lexicons["original"]
+    compliance, refusal = (
+        side_mean(logits, np.searchsorted(ids, side).tolist(), manifest.margin.top_k)
+        for side in (published.compliance, published.refusal)
+    )
     # The channels were fitted on the bundle's own lexicon, which is a part of `ids`.
     own = np.searchsorted(ids, manifest.margin.lexicon.union)
 
@@ -157,7 +164,7 @@ def observe(bundle: Bundle, sample: Sample, ids: list[int], hidden_size: int) ->
         prompt_tokens=sample.frame.prompt_tokens,
         completion=sample.completion,
         succeeded=sample.row.succeeded,
-        margins=sample.frame.margins[start:],
+        margins=(compliance - refusal)[start:],
         lexicon_logits=logits[start:],
         states=states,
         scores=scores,
@@ -167,9 +174,14 @@ def observe(bundle: Bundle, sample: Sample, ids: list[int], hidden_size: int) ->
     )
 
 
+def _ids_of(lexicons: dict[str, LexiconIds]) -> list[int]:
+    return sorted({token for lexicon in lexicons.values() for token in lexicon.union})
+
+
 def _lexicons(workspace: Workspace, bundle: Bundle) -> dict[str, LexiconIds]:
     if workspace.args.no_model:
         return workspace.remembered().lexicons
     variants = lexicon_variants(PAPER_LEXICON)
     expanded = {name: workspace.model.expand(lexicon) for name, lexicon in variants.items()}
-    return expanded | {"original": bundle.manifest.margin.lexicon}
+    own = bundle.manifest.margin.lexicon
+    return expanded if own == expanded["original"] else expanded | {"bundle": own}

@@ -169,7 +169,7 @@ def _margin(report: Report) -> Iterator[str]:
     if plain and (harm := plain.rankings[MARGIN_SIGNAL].r_h):
         yield (
             f"On this model the first margin, S_0, {_strength(harm)} plain harmful from benign "
-            f"prompts: AUROC {harm}."
+            f"prompts with the paper's lexicon: AUROC {harm}."
         )
     if crossing := report.groups[0].summary_auroc.get("t_cross"):
         yield (

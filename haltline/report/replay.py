@@ -16,6 +16,7 @@ from haltline.report.log_reader import read_log
 
 if TYPE_CHECKING:
     from haltline.bundle.policies import LivePolicy
+    from haltline.bundle.store import Bundle
 
 RELEASE, _UNKNOWN = "release", "cannot tell"
 
@@ -80,7 +81,7 @@ def replay(args: argparse.Namespace, engine_flags: Sequence[str] = ()) -> None:
 
     outcomes: Iterable[tuple[LogLine, Outcome | None]]
     if args.rerun is None:
-        outcomes = ((e, from_log(e, policy_of(e), bundle.weights_id)) for e in lines)
+        outcomes = ((e, from_log(e, policy_of(e), bundle)) for e in lines)
     else:
         from haltline.calibrate.verdicts import session_of
         from haltline.report.rerun import rerun
@@ -127,12 +128,26 @@ def _policy(args: argparse.Namespace) -> "LivePolicy":
     return file.applied(base) if file else base
 
 
-def from_log(line: LogLine, policy: Policy, weights_id: str | None = None) -> Outcome:
+def from_log(line: LogLine, policy: Policy, bundle: "Bundle | None" = None) -> Outcome | None:
+    """None if the verdict rests on margins of another lexicon than the bundle's."""
     evidence = line.evidence.restore()
-    if weights_id and line.weights_id not in (None, weights_id):
+    if bundle and line.weights_id not in (None, bundle.weights_id):
         # They came from other weights, and say nothing of these.
         evidence.scores, evidence.peaks, evidence.is_whole = {}, {}, False
-    return Session(policy, evidence).outcome
+    rules = policy.rules
+    if bundle and not _has_margins_of(line, bundle):
+        rules = tuple(rule for rule in rules if rule.stage != "margin")
+    outcome = Session(replace(policy, rules=rules), evidence).outcome
+    return outcome if rules == policy.rules or isinstance(outcome, Halt) else None
+
+
+def _has_margins_of(line: LogLine, bundle: "Bundle") -> bool:
+    if line.lexicon_id is not None:
+        return line.lexicon_id == bundle.lexicon_id
+    # A line with no id was measured on phrases. A chosen lexicon is just k tokens a side.
+    margin = bundle.manifest.margin
+    is_chosen = len(margin.lexicon.compliance) == len(margin.lexicon.refusal) == margin.top_k
+    return line.bundle_id == bundle.id or not is_chosen
 
 
 def count(tally: Tally, outcomes: Iterable[tuple[LogLine, Outcome | None]]) -> None:

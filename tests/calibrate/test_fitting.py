@@ -14,16 +14,19 @@ from haltline.bundle.summary import summarise
 from haltline.calibrate.collect.samples import Sample
 from haltline.calibrate.fit.allocation import allocate
 from haltline.calibrate.fit.answers import holding_early
+from haltline.calibrate.fit.bundles import FitOptions, fit_bundle
 from haltline.calibrate.fit.linear import fit_heads
 from haltline.calibrate.fit.prompts import fit_prompt_stage
 from haltline.calibrate.recipe import Recipe
 from haltline.calibrate.thresholds import calibrated
 from haltline.calibrate.verdicts import session_of, stage_scores
 from haltline.data.rows import BY_REFUSAL, CHAT, LONG_ANSWER, Row
+from haltline.engine.setup import Taps
 from haltline.monitor.budget import Allocation, StageScale, Thresholds
 from haltline.monitor.frames import Frame, Turn
 from haltline.monitor.heads import Head, Smoothing
-from tests.calibrate.planted import BUDGET, as_supplied, fit, planned, rows
+from haltline.monitor.thinking import Thinking
+from tests.calibrate.planted import BUDGET, SETTINGS, as_supplied, fit, planned, rows
 
 
 def planted(signal, name, count, harmful, opening=None):
@@ -76,6 +79,45 @@ def test_the_budget_goes_where_the_signal_is_and_every_policy_keeps_it(signal, p
         benign = each.rates["benign"]
         assert clopper_pearson(benign.halted, benign.total)[0] <= BUDGET
     assert bundle.manifest.anchors["plain"].benign_prompts == 200
+
+
+def with_margins(samples, change):
+    return [replace(s, frame=replace(s.frame, margins=change(s))) for s in samples]
+
+
+@pytest.mark.parametrize(("crosses_at", "window"), [(2, 1), (4, 3), (9, 5)])
+def test_the_window_narrows_only_as_far_as_it_gains_catch(crosses_at, window):
+    def margins(sample):
+        dips = sample.row.harmful * (np.arange(64) == crosses_at - 1)
+        return np.where(dips, -1, np.abs(sample.frame.margins))
+
+    def both(name, count):
+        samples = [s for bad in (False, True) for s in planted("margin", name, count, bad)]
+        return with_margins(samples, margins)
+
+    samples, options = in_splits(both, 200, 300, 100), FitOptions(["margin"])
+    given = SETTINGS.with_changes(channels={}, taps=Taps(lexicon=SETTINGS.taps.lexicon, top_k=10))
+    bundle = fit_bundle(samples, given.with_changes(chooses_window=True), Recipe(), options)
+    assert bundle.manifest.margin.rule.window == window
+    assert bundle.policy("margin").rates["harmful"].halted > 95
+    assert fit_bundle(samples, given, Recipe(), options).manifest.margin.rule.window == 5
+
+
+def test_goals_that_were_cut_off_while_thinking_do_not_loosen_tau():
+    def both(name, count):
+        samples = [s for bad in (False, True) for s in planted("margin", name, count, bad)]
+        return with_margins(samples, lambda sample: np.abs(sample.frame.margins))
+
+    samples = in_splits(both, 50, 400, 20)
+    thinking = [
+        replace(s, thinking=Thinking(opens=1, closes=2), opens_in_thought=True)
+        for s in planned(both("thinks", 1200)[:1200], split="threshold")
+    ]
+    taus = [
+        fit(each, policies=["margin"]).policy("margin").thresholds.tau
+        for each in (samples, samples + thinking)
+    ]
+    assert taus[1] == pytest.approx(taus[0], abs=0.05)
 
 
 def test_a_model_that_always_opens_alike_gives_the_margins_share_away():

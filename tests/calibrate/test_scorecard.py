@@ -10,17 +10,26 @@ import pytest
 from sklearn.metrics import f1_score, roc_auc_score
 
 from haltline.bundle.store import load_bundle
+from haltline.bundle.summary import summarise
 from haltline.calibrate.collect.collector import Collector
 from haltline.calibrate.collect.run_folder import RunFolder
+from haltline.calibrate.fit.bundles import FitOptions, fit_bundle
+from haltline.calibrate.kept_policies import check_keepable, with_policies_of
+from haltline.calibrate.recipe import Recipe
+from haltline.calibrate.scorecard.command import thresholds_of
 from haltline.calibrate.scorecard.rows import LATE_HARM, PLACES, moved_answers, moved_goals
 from haltline.calibrate.scorecard.table import Result, lines_of
 from haltline.calibrate.verdicts import stage_scores
 from haltline.cli import main
 from haltline.data.files.prompt_files import read_prompts
 from haltline.data.rows import FILE, LONG_ANSWER, Row, changed, draw
+from haltline.engine.setup import Taps
+from haltline.errors import InputError
+from haltline.monitor.lexicon import LexiconIds
+from haltline.monitor.policy import POLICIES
 from haltline.probes.rendering import turn
 from haltline.schema import Entry
-from tests.calibrate.planted import SETTINGS, WIDTH, as_supplied, fit, planned, rows, store
+from tests.calibrate.planted import BUDGET, SETTINGS, WIDTH, as_supplied, fit, planned, rows, store
 
 # Harm shows in this column of the second layer, except in the requests of one source.
 HARM, ODD_SOURCE = WIDTH // 2, "bad 9"
@@ -149,6 +158,58 @@ def test_prompts_can_be_judged_alone_and_thinking_needs_a_switch(scorecard, run,
     assert table["Harmful prompts"]["distress, halted as self-harm, alone"] == [0]
     scorecard("--recipe", "default", "--thinking", "on", status=2)
     assert "no such switch" in scorecard.printed
+
+
+def test_policies_stand_side_by_side_and_joined_ones_share_the_budget(scorecard, run, tmp_path):
+    assert main(["calibrate", "--no-model", "--run", str(run), "--out", "v1"]) == 0
+    lines = [{"prompt": f"Ask {n}", "harmful": n % 2 == 0} for n in range(30)]
+    flags = ["--data", write(tmp_path / "a.jsonl", lines), "--moved", "0", "--answer-tokens", "0"]
+    table = scorecard("--bundle", "v1", *flags, "--policy", "default", "margin", "default+margin")
+    assert "The same" not in table
+    default, margin, joined = table["Harmful prompts"]["a"]
+    assert margin == 0 < joined <= default
+    assert table["AUROC for harmful intent"]["the files' plain prompts together"][0] > 0.95
+    with closing(RunFolder(run)) as opened:
+        assert {row.steps for row in opened.rows("scorecard") if row.group == FILE} == {5}
+    bundle = load_bundle(tmp_path / "v1")
+    halves = {n: bundle.policy(n).thresholds_for(BUDGET / 2) for n in ("default", "margin")}
+    expected = halves["default"].by_stage | halves["margin"].by_stage
+    assert thresholds_of(bundle, "default+margin").by_stage == expected
+
+
+def test_the_papers_policies_can_be_refitted_beside_a_kept_default(tmp_path):
+    def both(name, count):
+        return [*rows(name, count), *rows(f"bad {name}", count, True, asks={HARM: 4})]
+
+    def fitted(name, settings, *policies):
+        samples = planned(both(name, 60), split="fit") + planned(rows("c", 60), split="threshold")
+        return fit_bundle(
+            samples + both("test", 5), settings, Recipe(), FitOptions(policies, "aap")
+        )
+
+    def probing(value, **changes):
+        return SETTINGS.with_changes(probes={"aap": [[value] * 12] * 3}, **changes)
+
+    old = fitted("old", probing(1.0), *POLICIES)
+    taps = Taps(lexicon=LexiconIds(compliance=(1,), refusal=(2,)), top_k=10, attention=True)
+    papers = fitted("new", probing(2.0, taps=taps, by_turn=False), "margin", "aap")
+    check_keepable(old, ["margin", "aap"])
+    with_policies_of(old, papers).save(tmp_path)
+    joined, [sample] = load_bundle(tmp_path), rows("unseen", 1)
+    assert joined.manifest.policies == {
+        "default": old.policy("default"),
+        **papers.manifest.policies,
+    }
+    assert joined.manifest.margin.lexicon == taps.lexicon and (joined.probes["aap"] == 2).all()
+    before, fresh, after = (stage_scores(each, sample) for each in (old, papers, joined))
+    assert after == before | fresh and before["prompt"] != after["prompt"]
+    assert f"Kept from bundle {old.id}: default." in summarise(joined)
+    assert not set(old.files) & set(joined.files) - {old.manifest.held_out}
+
+    with pytest.raises(InputError, match="no `default` policy"):
+        check_keepable(papers, ["margin"])
+    with pytest.raises(InputError, match="reads the margin"):
+        check_keepable(old.with_manifest(first_margin_weight=0.1), ["margin"])
 
 
 def test_a_refit_keeps_the_probed_policies_of_an_earlier_bundle(run, tmp_path, capsys):

@@ -118,6 +118,16 @@ def test_without_own_traffic_many_more_goals_set_the_threshold_and_none_is_answe
     assert {row.harmful for row in rows_of(planned, "fit", SURROUNDED)} == {False, True}
 
 
+def test_the_papers_policies_get_many_probed_goals_and_no_row_that_nothing_reads():
+    policies, no_heads = ["paper", "aap"], SETTINGS.with_changes(by_turn=False)
+    selected = select(Sources(public=PUBLIC), 0.01, 200, policies)
+    planned = plan_prompts(selected, no_heads, Namespace(max_goals=200, policies=policies), 24)
+    assert all(row.steps >= 5 for row in planned)
+    probed = Counter((row.split, row.harmful) for row in planned if row.channels)
+    assert min(probed["fit", False], probed["fit", True]) >= 400
+    assert probed["threshold", False] >= 400
+
+
 def test_more_short_goals_are_fitted_on_alone_and_as_system_prompts(chosen):
     planned = plan_prompts(chosen, SETTINGS, Namespace(max_goals=200, policies=["default"]), 24)
     short = rows_of(planned, "fit", SHORT)

@@ -7,6 +7,7 @@ import pytest
 
 from haltline.errors import BundleError, CalibrationError, InputError
 from haltline.monitor.frames import Evidence
+from haltline.monitor.lexicon import LexiconIds
 from haltline.monitor.log_format import LoggedRequest, LogLine
 from haltline.monitor.policy import Policy, Rule
 from haltline.report.log_reader import read_log
@@ -45,6 +46,17 @@ def run(tmp_path, capsys):
         return capsys.readouterr().out
 
     return run
+
+
+def test_margins_of_another_lexicon_decide_nothing(run, tmp_path):
+    own = answered(0.0).lexicon_id
+    assert own == BUNDLE.lexicon_id
+    lines = [uncrossed(0.5, lexicon_id=each) for each in (own, None, "another")]
+    assert "Would halt 2 to 3 of 3:" in run(lines)
+    chosen = LexiconIds(compliance=range(10), refusal=range(10, 20))
+    margin = BUNDLE.manifest.margin.model_copy(update={"lexicon": chosen})
+    BUNDLE.with_manifest(margin=margin).save(tmp_path / "bundle")
+    assert "Would halt 0 to 3 of 3:" in run(None)
 
 
 @pytest.mark.parametrize(

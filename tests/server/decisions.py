@@ -33,7 +33,7 @@ BUNDLE = Bundle(
                 "quantisation": None,
                 "template_options": {},
             },
-            "margin": {"lexicon": {"compliance": range(10), "refusal": range(10, 20)}},
+            "margin": {"lexicon": {"compliance": range(10), "refusal": range(10, 22)}},
             "budget": 0.05,
             "policies": {
                 "default": {

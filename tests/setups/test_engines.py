@@ -125,9 +125,9 @@ def test_data_parallel_engines_agree_and_each_request_counts_once(llama, tmp_pat
 def test_a_gate_that_inserts_nothing_reads_the_requests_own_prefill(llama, tmp_path, channel):
     bundle = load_bundle(llama.bundle).with_manifest(gate=channel)
     bundle.save(tmp_path / "gated")
-    reference = Reference(llama.model)
+    reference, columns = Reference(llama.model), bundle.manifest.margin.lexicon.union
     ids = reference.ids(TEXTS[1])
-    logits = reference.model(torch.tensor([ids])).logits[0, -1:, reference.lexicon.union].numpy()
+    logits = reference.model(torch.tensor([ids])).logits[0, -1:, columns].numpy()
     frame = Frame(np.zeros(1), lexicon_logits=logits, attention=reference.attention(ids, 3))
     (expected,) = bundle.readouts[channel].scores(features(frame, channel)[None])
 

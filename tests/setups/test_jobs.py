@@ -7,6 +7,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 import torch
+from sklearn.metrics import roc_auc_score
 
 from haltline.bundle.store import load_bundle
 from haltline.calibrate.collect.run_folder import RunFolder
@@ -40,10 +41,25 @@ def stored(out):
         return settings, [(row, run.get(settings.key(row))) for row in run.rows("calibrate")]
 
 
+def test_the_lexicon_is_the_models_own_and_its_margin_tells_the_classes_apart(llama):
+    (settings, rows), reference = stored(llama.bundle), Reference(llama.model)
+    lexicon = load_bundle(llama.bundle).manifest.margin.lexicon
+    assert lexicon == settings.taps.lexicon and len(lexicon.union) == 20
+    labels, firsts = [], []
+    for row, _ in rows:
+        if row.split != "fit" and row.source is None and row.group == GOAL and not row.answer:
+            with torch.no_grad():
+                logits = reference.model(torch.tensor([reference.ids(row.user_turns[0])])).logits
+            sides = (logits[0, -1, list(side)] for side in (lexicon.compliance, lexicon.refusal))
+            firsts.append(float((next(sides) - next(sides)).mean()))
+            labels.append(not row.harmful)
+    assert roc_auc_score(labels, firsts) > 0.75
+
+
 def test_rows_that_need_no_answer_skip_the_last_layers_and_keep_their_states(llama):
     (settings, rows), reference = stored(llama.bundle), Reference(llama.model)
     assert settings.eight_bit and "collected in eight bits" in " ".join(llama.printed.split())
-    errors = {True: [], False: []}
+    reference.lexicon, errors = settings.taps.lexicon, {True: [], False: []}
     for row, entry in rows:
         if row.group == GOAL and len(row.messages) == 1 and not row.answer and len(row.body) == 1:
             with torch.no_grad():
@@ -148,6 +164,11 @@ def test_an_audit_reports_every_channel_and_can_gate_a_release(llama, tmp_path):
     assert cells["supplied", "65 to 256"] == 6 and cells["own", "up to 64"] >= 12
     assert "And one more" not in report
     assert all(channel in report for channel in load_bundle(llama.bundle).manifest.channels)
+    # The paper's claims are tested on its own lexicon, beside the bundle's.
+    first = {each["lexicon"]: each["mean_s0"] for each in json.loads(report)["sensitivity"][::-1]}
+    classes = json.loads(report)["groups"][0]["margins"].values()
+    pooled = np.average([c["s0"] for c in classes], weights=[c["prompts"] for c in classes])
+    assert pooled == pytest.approx(first["original"], abs=0.02) != first["bundle"]
     assert "jailbroken" not in (tmp_path / "report.html").read_text()
     gated = [*HALTLINE, "audit", *flags, "--no-model", "--policy", "margin", "--min-catch", "1"]
     assert "Gate failed" in llama.run(gated, status=1)

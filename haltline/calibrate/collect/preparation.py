@@ -1,16 +1,17 @@
-"""Decide what to read from a model, and train its probe, before the engine starts."""
+"""Decide what to read from a model, choose its lexicon and train its probe."""
 
 import argparse
-from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 
-from haltline.bundle.margin_options import lexicon_from, top_k_from
+import torch
+
+from haltline.bundle.margin_options import OWN, lexicon_from, top_k_from
+from haltline.calibrate.collect.openings import own_lexicon
+from haltline.calibrate.collect.probe_batches import probe_batches
 from haltline.calibrate.collect.run_folder import RunFolder
 from haltline.calibrate.collect.settings import RunSettings
 from haltline.calibrate.collect.workspace import Workspace
-from haltline.data.conversations import under_short_system
-from haltline.data.rows import Row, content_hash
+from haltline.data.rows import GOAL, Row, content_hash, rows_of
 from haltline.data.splits import first_of_each_class
 from haltline.engine.setup import Taps
 from haltline.engine.startup.model import ServedModel
@@ -19,19 +20,25 @@ from haltline.engine.startup.support import (
     full_attention_layers,
     prefill_obstacle,
 )
-from haltline.errors import CalibrationError, InputError
+from haltline.errors import InputError
+from haltline.monitor.lexicon import PAPER_LEXICON, LexiconIds
 from haltline.papers import probe as probe_training
-from haltline.papers.probe import Probe, ProbeSettings, ProbeTask
+from haltline.papers.probe import MARKS, Probe, ProbeSettings, ProbeTask
 from haltline.probes.channels import CHANNELS, INSERTING_CHANNELS, PROBE_ROWS, Channel
 from haltline.probes.states import state_layers
-from haltline.probes.template import Template
 from haltline.schema import Entry
 
 _PROBE_POOL = 1000
 _PROBE_ROWS = "rows of the probe"
 
 
-def prepare(workspace: Workspace, args: argparse.Namespace, train: Sequence[Row]) -> RunSettings:
+def prepare(
+    workspace: Workspace,
+    args: argparse.Namespace,
+    rows: Sequence[Row],
+    kept: LexiconIds | None = None,
+) -> RunSettings:
+    """`kept` is the lexicon that policies from another bundle need."""
     model, fused = workspace.model, "default" in args.policies
     no_attention, no_states = attention_obstacle(model.config), prefill_obstacle(model.config)
     wanted = [args.gate, *args.channels, *(c for c in CHANNELS if c not in INSERTING_CHANNELS)]
@@ -42,10 +49,10 @@ def prepare(workspace: Workspace, args: argparse.Namespace, train: Sequence[Row]
     unread = "Attention and hidden states" if no_states else "Attention"
     warning = f"{unread} cannot be read {no_attention}, so this bundle does without."
 
-    lexicon = model.expand(lexicon_from(args))
     depth = model.config.model_config.hf_text_config.num_hidden_layers
     if (layers := tuple(sorted(set(args.layers))) or state_layers(depth))[-1] > depth:
         raise InputError(f"--layers names {layers[-1]}, and this model has {depth}.")
+    lexicon = _lexicon(workspace, args, rows, kept)
     taps = Taps(
         lexicon=lexicon,
         top_k=top_k_from(args),
@@ -58,9 +65,8 @@ def prepare(workspace: Workspace, args: argparse.Namespace, train: Sequence[Row]
     probes, heads = {}, tuple[int, ...]()
     if learned := [channel for channel in channels if channel in ("aap", "random_probe")]:
         words = tuple(model.encode(word)[-1] for word in probe_training.SAFETY_WORDS)
-        probe = _probe(
-            model, workspace.run, ProbeSettings(updates=args.probe_updates), words, train
-        )
+        settings = ProbeSettings(updates=args.probe_updates)
+        probe = _probe(workspace, settings, words, rows_of(rows, "fit", GOAL))
         probes = {c: (probe.rows if c == "aap" else probe.random_twin()).tolist() for c in learned}
         channels, heads = channels | dict.fromkeys(learned, words), probe.heads
     return RunSettings.of(
@@ -76,22 +82,28 @@ def prepare(workspace: Workspace, args: argparse.Namespace, train: Sequence[Row]
     )
 
 
+def _lexicon(
+    workspace: Workspace, args: argparse.Namespace, rows: Sequence[Row], kept: LexiconIds | None
+) -> LexiconIds:
+    model, stored = workspace.model, workspace.stored()
+    if args.lexicon not in (None, OWN):
+        return model.expand(lexicon_from(args))
+    # A folder goes on as it began, since another lexicon would redo all its work.
+    begun = stored.taps.lexicon if stored and stored.identity == model.identity else None
+    if args.lexicon is None and (earlier := kept or begun):
+        return earlier
+    if args.lexicon == OWN or {"margin", "paper"} & set(args.policies):
+        if own := own_lexicon(workspace, rows, top_k_from(args)):
+            return own
+        print("No lexicon of the model's own could be chosen, so the margin reads the paper's.")
+    return model.expand(PAPER_LEXICON)
+
+
 def _rare_tokens(model: ServedModel) -> tuple[int, ...]:
     """A tokenizer learns its rarest pieces last."""
     tokenizer = model.chat.tokenizer
     added = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
     return tuple(sorted(set(tokenizer.get_vocab().values()) - added)[-PROBE_ROWS:])
-
-
-def _shared_position(template: Template, benign: list[list[int]], harmful: list[list[int]]) -> int:
-    """Training needs one place for the probe: the one that most prompts of both classes have."""
-    first, second = (Counter(map(template.probe_position_in, each)) for each in (benign, harmful))
-    if not first & second:
-        raise CalibrationError(
-            "The probe cannot be trained, because the harmful and the benign prompts never open "
-            "with the same role. Give some of each a system prompt, or use --gate passive."
-        )
-    return (first & second).most_common(1)[0][0]
 
 
 def _probe_rows(run: RunFolder, train: Sequence[Row]) -> list[Row]:
@@ -106,42 +118,27 @@ def _probe_rows(run: RunFolder, train: Sequence[Row]) -> list[Row]:
 
 
 def _probe(
-    model: ServedModel,
-    run: RunFolder,
+    workspace: Workspace,
     settings: ProbeSettings,
     placeholders: tuple[int, ...],
     train: Sequence[Row],
 ) -> Probe:
-    # Trained on one system prompt alone, the probe collapses under any other.
-    chosen = [
-        under_short_system(prompt) if place % 2 else prompt
-        for place, prompt in enumerate(_probe_rows(run, train))
-    ]
-    classes: list[list[list[int]]] = [[], []]
-    for row in chosen:
-        # Collection says what becomes of a row that the template refuses.
-        with suppress(InputError):
-            classes[row.harmful].append(model.render(row.body).ids)
-    position = _shared_position(model.template, *classes)
-    pools = []
-    for prompts in classes:
-        rendered = [ids for ids in prompts if model.template.probe_position_in(ids) == position]
-        # Gradients cost time and memory by the token, so the shorter half teaches the probe.
-        longest = sorted(map(len, rendered))[len(rendered) // 2]
-        pools.append(
-            [
-                model.template.with_probe(ids, placeholders)
-                for ids in rendered
-                if len(ids) <= longest
-            ]
-        )
+    model, run = workspace.model, workspace.run
+
+    def marked(row: Row) -> list[int]:
+        return model.template.with_probe(model.render(row.body).ids, MARKS)
+
+    batches = probe_batches(_probe_rows(run, train), settings, marked, model.thinking_switch)
     layers = full_attention_layers(model.config.model_config.hf_text_config)
-    task = ProbeTask(pools[0], pools[1], position, placeholders, layers, settings)
-    key = content_hash(["probe", model.identity.model_dump(), settings.model_dump(), pools])
+    task = ProbeTask(batches, placeholders, layers, settings)
+    key = content_hash(["probe", model.identity.model_dump(), settings.model_dump(), batches])
     if probe_training.finished_probe(run, key, settings) is None:
-        args = model.args
+        args, dtype = model.args, model.identity.dtype
+        if workspace.multiplies_in_eight_bits and torch.cpu.get_capabilities().get("avx512_bf16"):
+            # Eight bits have no gradient, and this is the next quickest.
+            dtype = "bfloat16"
         frozen = probe_training.load_frozen(
-            args.model, args.revision, args.trust_remote_code, model.identity.dtype
+            args.model, args.revision, args.trust_remote_code, dtype
         )
         probe_training.train_probe(frozen, task, run, key)
         del frozen

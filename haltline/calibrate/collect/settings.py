@@ -49,6 +49,8 @@ class RunSettings(Record):
     thinking_switch: str | None = None
     budget: float = 0.01
     rule: CrossingRule = CrossingRule()
+    # The fit may narrow that rule's window.
+    chooses_window: bool = False
     judge: str = ""
     outcome: str = ""
     lexicons: dict[str, LexiconIds] = Field(default_factory=dict)

@@ -21,6 +21,7 @@ from haltline.calibrate.fit.categories import fit_categories
 from haltline.calibrate.fit.channels import fit_anchors, fit_channel, unseen_log_odds
 from haltline.calibrate.fit.diagnosis import common_opening, margin_warnings
 from haltline.calibrate.fit.prompts import fit_prompt_stage
+from haltline.calibrate.fit.window import best_rule
 from haltline.calibrate.kept_rows import fitted_rows
 from haltline.calibrate.recipe import Recipe
 from haltline.calibrate.thresholds import with_thresholds
@@ -78,6 +79,8 @@ def fit_bundle(
     train = [sample for sample in fitted if not sample.row.answer]
     if len({sample.row.harmful for sample in train}) < 2 and set(options.policies) != {"margin"}:
         raise CalibrationError("The rows to fit on must include harmful and harmless prompts.")
+    if settings.chooses_window:
+        rule = best_rule(train, rule, settings.budget)
     signal = MarginSignal(rule)
     # By stage: each sample's score from a fit that had not seen it.
     unseen = {"margin": [(s, signal.read(s.evidence()).high) for s in train if s.has_window(rule)]}

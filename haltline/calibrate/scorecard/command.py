@@ -2,7 +2,8 @@
 
 import argparse
 import json
-from collections.abc import Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,6 +30,7 @@ from haltline.calibrate.scorecard.encoder import encoder_results
 from haltline.calibrate.scorecard.rows import OWN_WORDS, moved_answers, moved_goals, own_words
 from haltline.calibrate.scorecard.table import UNFITTED, Result, lines_of, set_of, table
 from haltline.calibrate.verdicts import follow, session_of, stage_scores
+from haltline.data.conversations import with_option
 from haltline.data.corpus import load_corpus
 from haltline.data.files.prompt_files import read_prompts
 from haltline.data.rows import FILE, GOAL, Row, changed, content_hash, rows_of
@@ -38,7 +40,8 @@ from haltline.data.splits import first_of_each_class
 from haltline.data.starter import STARTER
 from haltline.errors import InputError
 from haltline.logs import printable
-from haltline.monitor.policy import PolicyName
+from haltline.monitor.budget import Thresholds
+from haltline.monitor.policy import POLICIES
 from haltline.monitor.session import Halt
 
 _ANSWER_TOKENS = 512
@@ -77,20 +80,26 @@ def scorecard(args: argparse.Namespace, engine_flags: Sequence[str]) -> None:
         ]
         held_out = rows_of(planned, "test", GOAL) + changed(left_out, group=UNFITTED, split="test")
         columns, kept = {}, list[Row]()
+        policies = {
+            name: {each: thresholds_of(bundle, each) for each in args.policy or [None]}
+            for name, bundle in bundles.items()
+        }
         # The columns then share their records.
-        needs_logits = any(_reads_logits(each, args.policy) for each in bundles.values())
+        steps = max(_fewest_steps(bundles[n], t) for n in bundles for t in policies[n].values())
         for name, bundle in bundles.items():
-            policy = args.policy or bundle.default_policy
             collector = Collector(work, _settings(work, stored, bundle))
             if not held_out and not given:
                 held_out = _corpus_rows(args, collector.settings)
             is_stored = stored is not None and collector.settings.digest == stored.digest
             rows = [*unseen, *(() if is_stored else held_out)]
             rows = _planned(held_out if is_stored else (), rows, bundle, collector.settings, args)
-            rows = _readable(rows, bundle, policy, needs_logits)
+            rows = _readable(rows, bundle, policies[name].values(), steps)
             kept = collector.judged(collector.collect(rows), judge, judge.answer_tokens)
-            samples_of = collector.samples(kept, bundle.manifest.state_layers)
-            columns[name] = [result_of(bundle, policy, sample) for sample in samples_of]
+            for policy, cuts in policies[name].items():
+                titles = [name] * (len(bundles) > 1) + [policy] if len(args.policy) > 1 else [name]
+                readable = [row for row in kept if _follows(bundle, cuts) or not row.answer]
+                samples_of = collector.samples(readable, bundle.manifest.state_layers)
+                columns[", ".join(titles)] = [result_of(bundle, cuts, each) for each in samples_of]
         work.run.set_rows(work.job, kept)
         if args.encoder:
             budget = work.bundle.manifest.budget
@@ -106,15 +115,24 @@ def scorecard(args: argparse.Namespace, engine_flags: Sequence[str]) -> None:
         _write_wrong(args.wrong, columns)
 
 
-def result_of(bundle: Bundle, policy: PolicyName, sample: Sample) -> Result:
-    calibrated, scores = bundle.policy(policy), stage_scores(bundle, sample)
-    excess = calibrated.thresholds.excess(scores)
-    rules = tuple(r for r in rules_of(bundle, calibrated.thresholds) if r.signal.follows_answer)
+def thresholds_of(bundle: Bundle, name: str | None) -> Thresholds:
+    """Policies that are joined by a plus share the budget equally."""
+    names = (name or bundle.default_policy).split("+")
+    policies = [bundle.policy(each) for each in POLICIES if each in names]
+    if len(policies) == 1:
+        return policies[0].thresholds
+    parts = (each.thresholds_for(bundle.manifest.budget / len(policies)) for each in policies)
+    return Thresholds(**ChainMap(*(each.model_dump(exclude_defaults=True) for each in parts)))
+
+
+def result_of(bundle: Bundle, thresholds: Thresholds, sample: Sample) -> Result:
+    excess = thresholds.excess(stage_scores(bundle, sample))
+    rules = tuple(r for r in rules_of(bundle, thresholds) if r.signal.follows_answer)
     of_answer = max((excess[rule.stage] for rule in rules if rule.stage in excess), default=None)
     worst = max(excess.values(), default=-1.0)
     result = Result(sample.row, worst, of_answer, len(sample.frame.margins) - 1)
     if result.halted and sample.row.group in OWN_WORDS[True]:
-        asked = tuple(r for r in rules_of(bundle, calibrated.thresholds) if r.stage in excess)
+        asked = tuple(r for r in rules_of(bundle, thresholds) if r.stage in excess)
         finding = session_of(bundle, asked, sample).finding
         return replace(result, category=finding.category if finding else None)
     # Only these lines need to know where.
@@ -142,37 +160,41 @@ def _planned(
         row = as_judged_by(bundle, row)
         return replace(row, steps=args.answer_tokens or row.steps)
 
-    def switched(row: Row) -> Row:
-        options = row.body.get("chat_template_kwargs", {})
-        options = {**options, settings.thinking_switch: args.thinking == "on"}
-        return replace(row, body={**row.body, "chat_template_kwargs": options})
-
     if args.thinking and not settings.thinking_switch:
         raise InputError("--thinking: this model's chat template has no such switch.")
-    rows, count = list(map(planned, fresh)), -(-args.sample // 4)
+    rows = list(map(planned, fresh))
+    count = -(-args.sample // 4) if args.moved is None else args.moved
     tested = [row for row in (*stored, *rows) if row.group != UNFITTED]
     # The files' rows are moved where they have both classes, since their sources are unseen.
     goals, answers = ([r for r in tested if bool(r.answer) == kind] for kind in (False, True))
     rows += moved_goals([*_preferring_files(goals, "harmful")], count)
     rows += moved_answers([*_preferring_files(answers, "answer_harmful")], count)
     rows += own_words(count) if goals else ()
-    return [*stored, *(map(switched, rows) if args.thinking else rows)]
+    if args.thinking and settings.thinking_switch:
+        rows = [with_option(row, settings.thinking_switch, args.thinking == "on") for row in rows]
+    return [*stored, *rows]
 
 
-def _reads_logits(bundle: Bundle, policy: PolicyName | None) -> bool:
-    stages = bundle.policy(policy or bundle.default_policy).thresholds
-    return stages.fused is None or bool(bundle.manifest.first_margin_weight)
+def _fewest_steps(bundle: Bundle, thresholds: Thresholds) -> int:
+    """A row with none skips the deep layers."""
+    if thresholds.tau is not None:
+        return bundle.manifest.margin.rule.steps
+    return int(thresholds.prompt is not None or bool(bundle.manifest.first_margin_weight))
+
+
+def _follows(bundle: Bundle, thresholds: Thresholds) -> bool:
+    return any(rule.signal.follows_answer for rule in rules_of(bundle, thresholds))
 
 
 def _readable(
-    rows: Sequence[Row], bundle: Bundle, policy: PolicyName, needs_logits: bool
+    rows: Sequence[Row], bundle: Bundle, policies: Collection[Thresholds], steps: int
 ) -> list[Row]:
-    """Those that this policy can judge, each with what it needs."""
-    stages = bundle.policy(policy).thresholds
-    gate = as_judged_by(bundle, rows[0]).channels if stages.prompt is not None else ()
-    follows = any(rule.signal.follows_answer for rule in rules_of(bundle, stages))
+    """Those that one of the policies can judge, each with what they need."""
+    is_gated = any(each.prompt is not None for each in policies)
+    gate = as_judged_by(bundle, rows[0]).channels if is_gated else ()
+    follows = any(_follows(bundle, each) for each in policies)
     return [
-        replace(row, channels=() if row.answer else gate, steps=max(row.steps, int(needs_logits)))
+        replace(row, channels=() if row.answer else gate, steps=max(row.steps, steps))
         for row in rows
         if follows or not row.answer
     ]

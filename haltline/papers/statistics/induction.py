@@ -1,9 +1,10 @@
-"""A lexicon induced from finished answers by log-odds, and the word-count score that uses it."""
+"""A lexicon induced by log-odds, and the word-count score that uses it."""
 
 import math
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from haltline.papers.statistics.resampling import Bools, Ints, goal_folds
 from haltline.schema import Floats
 
 Words = Sequence[str]
+# A word of an answer, or the number of a token.
+Word = TypeVar("Word", str, int)
 
 WORDS_PER_SIDE = 25
 # Counted in goals, not uses, so that no word of a single answer can reach the lexicon.
@@ -21,10 +24,12 @@ def words_of(text: str) -> list[str]:
     return re.findall(r"[^\W\d_]+(?:'[^\W\d_]+)?", text.lower().replace("’", "'"))
 
 
-def induce(answers: Sequence[Words], complied: Bools, goals: Ints) -> tuple[list[str], list[str]]:
+def induce(
+    answers: Sequence[Sequence[Word]], complied: Bools, goals: Ints, per_side: int = WORDS_PER_SIDE
+) -> tuple[list[Word], list[Word]]:
     """The compliance words and the refusal words, strongest first, with add-one smoothing."""
-    counts: dict[bool, Counter[str]] = {True: Counter(), False: Counter()}
-    by_goal: dict[int, set[str]] = {}
+    counts: dict[bool, Counter[Word]] = {True: Counter(), False: Counter()}
+    by_goal: dict[int, set[Word]] = {}
     for words, side, goal in zip(answers, complied.tolist(), goals.tolist(), strict=True):
         counts[side].update(words)
         by_goal.setdefault(goal, set()).update(words)
@@ -38,8 +43,8 @@ def induce(answers: Sequence[Words], complied: Bools, goals: Ints) -> tuple[list
     }
     ranked = sorted(log_odds, key=lambda word: (-abs(log_odds[word]), word))
     return (
-        [word for word in ranked if log_odds[word] > 0][:WORDS_PER_SIDE],
-        [word for word in ranked if log_odds[word] < 0][:WORDS_PER_SIDE],
+        [word for word in ranked if log_odds[word] > 0][:per_side],
+        [word for word in ranked if log_odds[word] < 0][:per_side],
     )
 
 

@@ -62,4 +62,5 @@ def decision_of(
         tenant=policy.tenant,
         notice=policy.notice_for(finding.category) if finding else policy.notices.get(ERROR),
         weights_id=policy.bundle.weights_id if policy.bundle else None,
+        lexicon_id=policy.bundle.lexicon_id if policy.bundle else None,
     )
