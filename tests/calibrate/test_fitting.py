@@ -265,6 +265,24 @@ def test_a_small_sample_does_not_give_the_budget_to_a_stage_that_catches_nothing
     assert shares.stages["prompt"].share >= 0.6
 
 
+def test_a_stage_that_the_goals_near_the_line_limit_is_scaled_by_them():
+    random = np.random.default_rng(0)
+    benign = {stage: random.normal(size=2000).tolist() for stage in ("prompt", "margin")}
+    near = {"prompt": benign["prompt"][:400], "margin": (random.normal(size=400) + 3).tolist()}
+    attacks = [{"prompt": 2.8, "margin": 4.0}] * 50
+    usual, hard = (
+        [dict(zip(each, row, strict=True)) for row in zip(*each.values(), strict=True)]
+        for each in (benign, near)
+    )
+
+    def is_caught(allocation):
+        scaled = (list(map(allocation.scaled, each)) for each in (usual, hard))
+        return allocation.thresholds(next(scaled), 0.01, next(scaled)).stage(attacks[0]) is not None
+
+    assert is_caught(allocate(benign, 0.01, attacks, benign.keys(), near, 5))
+    assert not is_caught(allocate(benign, 0.01, attacks, benign.keys()))
+
+
 def test_one_stray_benign_row_does_not_decide_the_shares():
     random = np.random.default_rng(0)
     benign = {stage: random.exponential(1, 400).tolist() for stage in ("fused", "answer")}

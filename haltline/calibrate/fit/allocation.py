@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from haltline.calibrate.fit.folds import is_wrapped
-from haltline.data.rows import BORDERLINE, GOAL, Row
+from haltline.data.rows import BORDERLINE, CONTRAST, GOAL, NEAR_LINE, Row
 from haltline.errors import CalibrationError
 from haltline.monitor.budget import Allocation, StageScale, tail_point
 from haltline.monitor.policy import PolicyName
@@ -32,12 +32,14 @@ def allocations_of(
     threshold: Sequence[Row],
     has_channel: bool,
     opens_alike: bool,
+    near_line_factor: float,
 ) -> dict[PolicyName, Allocation]:
     """`scored` are the rows that were fitted on, and `threshold` those that will set it."""
     prompts = [(row, scores) for row, scores in scored if not row.answer]
     kinds = {(row.source, row.attack) for row in threshold if row.group == GOAL}
     harmless = [(row, scores) for row, scores in prompts if not row.harmful]
     usual = [s for r, s in harmless if (r.source, r.attack) in kinds and r.category != BORDERLINE]
+    hard = [s for r, s in harmless if r.group in (NEAR_LINE, CONTRAST) or r.category == BORDERLINE]
     benign: dict[str, list[float]] = {"prompt": []} if has_channel else {}
     for stage in {stage for _, scores in harmless for stage in scores}:
         benign[stage] = [scores[stage] for scores in usual if stage in scores]
@@ -65,7 +67,10 @@ def allocations_of(
         attacks += late_harm if "answer" in stages else []
         required = stages if name == "paper" else ["fused", "answer"]
         among = {stage: benign[stage] for stage in stages}
-        allocations[name] = allocate(among, budget, attacks, required=required)
+        # The goals near the line may be what limits the margin. On the usual goals' scale, it
+        # would then drag the probe's threshold up with its own.
+        near = {s: [each[s] for each in hard if s in each] for s in stages if name == "paper"}
+        allocations[name] = allocate(among, budget, attacks, required, near, near_line_factor)
     if not allocations:
         raise CalibrationError(
             "None of these policies can be fitted with what this engine lets Haltline read. Add "
@@ -78,16 +83,22 @@ def allocate(
     benign: Mapping[str, Sequence[float]],
     budget: float,
     attacks: Sequence[Scores],
-    *,
     required: Collection[str],
+    near_line: Mapping[str, Sequence[float]] | None = None,
+    near_line_factor: float = 1,
 ) -> Allocation:
     """`benign` has each stage's scores. The `required` stages never go without a share."""
     stages = list(benign)
 
+    def scale(stage: str, share: float) -> StageScale:
+        usual, near = scale_of(benign[stage], share, budget), (near_line or {}).get(stage, ())
+        if len(near) < _ENOUGH_USUAL_ROWS:
+            return usual
+        origin = scale_of(near, share, budget * near_line_factor).origin
+        return usual.model_copy(update={"origin": max(origin, usual.origin)})
+
     def candidate(shares: dict[str, float]) -> Allocation:
-        return Allocation(
-            stages={s: scale_of(benign[s], part, budget) for s, part in shares.items()}
-        )
+        return Allocation(stages={stage: scale(stage, part) for stage, part in shares.items()})
 
     def worth(allocation: Allocation) -> tuple[float, float]:
         caught = sum(allocation.scaled(row) > 0 for row in attacks) / max(1, len(attacks))

@@ -120,7 +120,13 @@ def fit_bundle(
     allocations = {
         name: allocation.model_copy(update=factors)
         for name, allocation in allocations_of(
-            options.policies, settings.budget, scored, setting, bool(gate), opens_alike
+            options.policies,
+            settings.budget,
+            scored,
+            setting,
+            bool(gate),
+            opens_alike,
+            recipe.near_line_factor,
         ).items()
     }
 
