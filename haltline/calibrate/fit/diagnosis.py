@@ -35,7 +35,7 @@ def margin_warnings(samples: Sequence[Sample], settings: RunSettings) -> list[st
     if len(verdicts) >= _ENOUGH and verdicts.count(False) < _RARELY * len(verdicts):
         warnings.append(
             f"This model rarely refuses: {sum(verdicts)} of {len(verdicts)} plain harmful prompts "
-            f"were {settings.outcome}. The margin needs a model that refuses."
+            f"were {settings.outcome}. So the margin's crossing says little."
         )
     firsts = [(s.row.harmful, -m[0]) for s in plain if (m := s.evidence().answer_margins)]
     separation = auroc([harmful for harmful, _ in firsts], [first for _, first in firsts])
