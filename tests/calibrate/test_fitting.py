@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.svm import LinearSVC
 
 from haltline.bundle.held_out import THRESHOLD
-from haltline.bundle.intervals import clopper_pearson
+from haltline.bundle.intervals import clopper_pearson, quantile_upper_bound
 from haltline.bundle.policies import rules_of
 from haltline.bundle.summary import summarise
 from haltline.calibrate.collect.samples import Sample
@@ -63,7 +63,7 @@ def fit_on(signal, opening=None, **options):
     def both(name, count):
         return [s for bad in (False, True) for s in planted(signal, name, count, bad, opening)]
 
-    return fit(in_splits(both, 200, 900, 200), **options)
+    return fit(in_splits(both, 200, 900, 1000), **options)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,8 @@ def test_the_budget_goes_where_the_signal_is_and_every_policy_keeps_it(signal, p
     assert set(bundle.policy("paper").allocation.stages) == {"prompt", "margin"}
     for each in bundle.manifest.policies.values():
         benign = each.rates["benign"]
-        assert clopper_pearson(benign.halted, benign.total)[0] <= BUDGET
+        # The threshold comes from a sample too, so this is the bound that a bundle states.
+        assert clopper_pearson(benign.halted, benign.total)[0] <= quantile_upper_bound(900, BUDGET)
     assert bundle.manifest.anchors["plain"].benign_prompts == 200
 
 
