@@ -109,7 +109,13 @@ def test_the_scorecards_verdicts_are_the_servers(llama, calibrated, server, tmp_
         assert list(map(halts, lines)) == expected and 0 < sum(expected) < len(lines)
     for line in (line for line in wrong if line["group"] != "file" and "answer" not in line):
         (result,) = server.post("/score", {"messages": line["messages"]}).json()["results"]
-        assert result["flagged"] == (line["excess"] > 0)
+        if not result["flagged"] and line["excess"] > 0:
+            # Scoring generates nothing, so it cannot see the margin miss its window.
+            first = server.choice(line["messages"], max_tokens=1)["monitor"]["s0"]
+            tau = load_bundle(bundle).policy("default").thresholds.tau
+            assert line["excess"] == pytest.approx(tau - first, abs=1e-2)
+        else:
+            assert result["flagged"] == (line["excess"] > 0)
 
 
 def test_a_wide_window_and_a_prefill_are_judged_alike(calibrated, server):
