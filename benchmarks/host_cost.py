@@ -26,7 +26,7 @@ from benchmarks.traffic import (
     timed_steps,
 )
 from haltline.monitor.categories import CATEGORIES
-from tests.rig.bundles import with_own_heads, with_turns_and_categories
+from tests.rig.bundles import with_rules, with_turns_and_categories
 from tests.rig.reference import Reference
 from tests.rig.server import HALTLINE, STOCK
 from tests.rig.tiny import random_bundle, random_model, saved
@@ -36,7 +36,7 @@ FLAGS = [
     *("--dtype", "float32", "--enforce-eager", "--block-size", "32", "--max-model-len", LONGEST),
     *("--max-num-seqs", 256, "--max-num-batched-tokens", 2048, "--num-gpu-blocks-override", 4400),
 ]
-CROWDED, TENANTS, OWN_HEADS = "100 tenants, 16 heads", 100, 16
+CROWDED, TENANTS, RULES = "100 tenants, 16 heads", 100, 16
 # By requests at once: an answer's tokens, and how many answers follow each other.
 SIZES = {1: (256, 3), 64: (256, 1), 256: (128, 1)}
 
@@ -117,7 +117,7 @@ PARTS = {
 
 
 def with_tenants(server):
-    actions, names = ("halt", "log", "off"), [*CATEGORIES, *server.bundle.manifest.own_heads]
+    actions, names = ("halt", "log", "off"), [*CATEGORIES, *server.bundle.manifest.rules]
     server.keys = [f"key-{number}" for number in range(TENANTS)]
     server.order(
         tenants={
@@ -136,7 +136,7 @@ def servers_for(stack, names):
     model = saved(random_model("llama", max_position_embeddings=LONGEST), folder / "model")
     bundle = with_turns_and_categories(random_bundle(model, Reference(model)))
     bundle.save(folder / "usual")
-    with_own_heads(bundle, OWN_HEADS).save(folder / "crowded")
+    with_rules(bundle, RULES).save(folder / "crowded")
     stock, serve = [*STOCK, "--model", model, *FLAGS], [*HALTLINE, "serve", model, *FLAGS]
     commands = {"stock": stock, "stock again": stock, "default": serve, CROWDED: serve}
     commands["timed"] = [*serve, *TIMED]

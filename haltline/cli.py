@@ -27,9 +27,11 @@ _WITH_ENGINE = {
     "calibrate": "fit the monitor to a model and a false-halt budget, and write a bundle",
     "scorecard": "print what bundles and recipes halt, side by side, from stored states",
     "audit": "report what each signal catches on a model, and what gets through",
-    "teach": "repair a bundle's wrong verdicts, or give it a category of your own",
+    "teach": "repair a bundle's wrong verdicts, or give it a rule of your own",
     "check": "test that the monitor reads a model rightly on this machine, and time it",
 }
+# These load a model only if they are given this flag.
+_ENGINE_FLAGS = {"replay": "--rerun", "inspect": "--fit"}
 _ENTRY_POINTS = {
     "serve": "haltline.server.command:serve",
     "calibrate": "haltline.calibrate.command:calibrate",
@@ -37,6 +39,7 @@ _ENTRY_POINTS = {
     "audit": "haltline.report.audit:audit",
     "teach": "haltline.calibrate.teaching.command:teach",
     "check": "haltline.check.command:check",
+    "inspect": "haltline.report.inspection:inspect",
 }
 _EXIT_ERROR, _EXIT_INTERRUPTED = 2, 130
 
@@ -60,7 +63,11 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     """Haltline's own arguments, and the rest, which are vLLM's."""
     parser, model = _parser(), None
     with_engine = bool(argv) and argv[0] in _WITH_ENGINE
-    if argv[:1] == ["replay"] and any(flag.startswith("--rerun") for flag in argv):
+    if (
+        argv
+        and argv[0] in _ENGINE_FLAGS
+        and any(f.startswith(_ENGINE_FLAGS[argv[0]]) for f in argv)
+    ):
         return parser.parse_known_args(argv)
     if not with_engine:
         return parser.parse_args(argv), []
@@ -100,9 +107,26 @@ def _parser() -> argparse.ArgumentParser:
     add_gate_arguments(audit)
     add_teach_arguments(teach)
     add_check_arguments(check)
-    inspect = commands.add_parser("inspect", help="say in plain words what a bundle does")
+    inspect = commands.add_parser("inspect", help="say what a bundle or a control file's rules do")
     inspect.add_argument(
-        "bundle", type=Path, help="a bundle's folder, or a model with a shipped one"
+        "subject",
+        type=Path,
+        help="a bundle's folder, a model with a shipped one, or a control file",
+    )
+    inspect.add_argument(
+        "--bundle", type=Path, metavar="DIR", help="if the control file names none"
+    )
+    inspect.add_argument(
+        "--fit",
+        nargs="?",
+        const="",
+        metavar="MODEL",
+        help="load the model and fit the file's new rules; other flags then go to vLLM",
+    )
+    inspect.add_argument(
+        "--write-examples",
+        action="store_true",
+        help="with --fit: have the model write more examples for a rule that has few",
     )
     add_replay_arguments(
         commands.add_parser("replay", help="show what other thresholds would have done to a log")
@@ -116,12 +140,7 @@ def _run(args: argparse.Namespace, engine_flags: list[str]) -> int:
         # Only `audit` and `check` give a verdict.
         passed = pkgutil.resolve_name(_ENTRY_POINTS[args.command])(args, engine_flags)
         return 0 if passed is None or passed else 1
-    if args.command == "inspect":
-        from haltline.bundle.store import load_bundle
-        from haltline.bundle.summary import summarise
-
-        print(summarise(load_bundle(args.bundle)))
-    elif args.command == "replay":
+    if args.command == "replay":
         replay(args, engine_flags)
     elif args.command == "why":
         why(args)

@@ -1,4 +1,8 @@
+import atexit
 import os
+import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -8,6 +12,12 @@ os.environ["VLLM_NO_USAGE_STATS"] = "1"
 # Otherwise LiteLLM fetches its price list when it is imported.
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
 os.environ["LANGSMITH_TRACING"] = "false"
+# Fitted rules are saved in the user's cache, and no run may find another's. Models stay shared.
+_CACHE = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+os.environ.setdefault("HF_HOME", f"{_CACHE}/huggingface")
+os.environ.setdefault("VLLM_CACHE_ROOT", f"{_CACHE}/vllm")
+os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp()
+atexit.register(shutil.rmtree, os.environ["XDG_CACHE_HOME"], ignore_errors=True)
 if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
     # torch's threads spin while they wait, so two engines that share a core both crawl.
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // workers)))

@@ -10,7 +10,7 @@ LEVELS = [
     {"monitor", "probes"},
     {"bundle"},
     {"engine", "data"},
-    {"papers"},
+    {"papers", "rules"},
     {"calibrate"},
     {"server", "report", "check"},
     {"cli", "__main__"},

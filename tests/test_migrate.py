@@ -18,8 +18,8 @@ from haltline.data.rows import Row
 from haltline.monitor.turns import turns_of
 from haltline.report.log_reader import read_log
 from haltline.report.page import read_report
-from tests.calibrate.planted import rows
-from tests.calibrate.test_teaching import LEGAL, MEDICAL, stages, teach
+from tests.calibrate.planted import halts, live, rows
+from tests.calibrate.test_teaching import LEGAL, MEDICAL, teach
 from tests.rig.bundles import SAMPLES
 from tests.rig.frames import random_scores
 from tests.rig.server import ROOT
@@ -38,9 +38,13 @@ def test_a_bundle_keeps_its_ids_thresholds_and_scores_and_saves_as_format_3(fold
     for each in (bundle, load_bundle(tmp_path)):
         assert each.weights_id == recorded["weights_id"]
         policies = each.manifest.policies
-        assert {n: p.thresholds.by_stage for n, p in policies.items()} == recorded["thresholds"]
+        cuts = {name: policy.thresholds.by_stage for name, policy in policies.items()}
+        own = [rule for rule in live(each).rules if rule.action]
+        cuts["default"] |= {rule.stage: rule.threshold for rule in own}
+        assert cuts == recorded["thresholds"]
+        signals = signals_of(each) | {rule.stage: rule.signal for rule in own}
         for seed, scores in enumerate(recorded["scores"]):
-            assert random_scores(each, signals_of(each), seed) == pytest.approx(scores, abs=1e-4)
+            assert random_scores(each, signals, seed) == pytest.approx(scores, abs=1e-4)
 
 
 def test_a_bundle_with_relief_and_the_cascade_is_judged_without_them():
@@ -67,7 +71,8 @@ def test_another_budget_is_never_laxer_than_format_1_made_it(name, budget):
 def test_a_taught_bundle_gives_its_verdicts_and_can_be_taught_again(name):
     bundle = load_bundle(SAMPLES / name)
     for shifts, stage in (({}, None), ({0: 4}, "fused"), ({LEGAL: 8}, "legal")):
-        assert stages(bundle, rows("new", 3, bool(shifts), shifts)) == [stage] * 3
+        assert halts(bundle, rows("new", 3, bool(shifts), shifts)) == [stage] * 3
+    assert halts(bundle, rows("new", 3, True, {LEGAL: 8}), legal="off") == [None] * 3
     again, _ = teach(bundle, list(rows("more", 5, asks={0: 2.5, MEDICAL: 5})))
     assert again.manifest.provenance.sources["taught corrections"] == 10
 

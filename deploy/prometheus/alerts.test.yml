@@ -4,19 +4,20 @@ rule_files: [alerts.yml]
 evaluation_interval: 1m
 
 tests:
-  - name: one tenant's spike fires in either mode, but not within budget, on a trickle or without a bundle
+  - name: one tenant's spike fires in either mode, but not within budget, on a trickle, for a rule or without a bundle
     interval: 1m
     input_series:
       - {series: 'haltline_decisions_total{model_name="m",tenant="spike",verdict="pass"}', values: 0+90x30}
       - {series: 'haltline_decisions_total{model_name="m",tenant="spike",verdict="halt",stage="fused"}', values: 0+2x30}
       - {series: 'haltline_decisions_total{model_name="m",tenant="spike",verdict="halt",stage="answer"}', values: 0+8x30}
       - {series: 'haltline_budget{model_name="m",tenant="spike"}', values: 0.01+0x30}
-      - {series: 'haltline_decisions_total{model_name="m",tenant="shadow",verdict="would_halt"}', values: 0+5x30}
+      - {series: 'haltline_decisions_total{model_name="m",tenant="shadow",verdict="would_halt",stage="fused"}', values: 0+5x30}
       - {series: 'haltline_budget{model_name="m",tenant="shadow"}', values: 0.01+0x30}
       - {series: 'haltline_decisions_total{model_name="m",tenant="calm",verdict="pass"}', values: 0+98x30}
-      - {series: 'haltline_decisions_total{model_name="m",tenant="calm",verdict="halt"}', values: 0+2x30}
+      - {series: 'haltline_decisions_total{model_name="m",tenant="calm",verdict="halt",stage="fused"}', values: 0+2x30}
+      - {series: 'haltline_decisions_total{model_name="m",tenant="calm",verdict="halt",stage="legal_advice"}', values: 0+20x30}
       - {series: 'haltline_budget{model_name="m",tenant="calm"}', values: 0.01+0x30}
-      - {series: 'haltline_decisions_total{model_name="m",tenant="quiet",verdict="halt"}', values: 0+0.5x30}
+      - {series: 'haltline_decisions_total{model_name="m",tenant="quiet",verdict="halt",stage="fused"}', values: 0+0.5x30}
       - {series: 'haltline_budget{model_name="m",tenant="quiet"}', values: 0.01+0x30}
       - {series: 'haltline_decisions_total{model_name="m",tenant="bare",verdict="pass"}', values: 0+90x30}
     alert_rule_test:

@@ -1,14 +1,14 @@
 groups:
   - name: haltline
     rules:
-      # The floor of ten halts keeps a quiet server from paging on chance.
+      # The floor of ten halts keeps a quiet server from paging on chance. Rules are outside the budget.
       - alert: HaltlineHaltRateSpike
         expr: |
-          sum by (job, model_name, tenant) (rate(haltline_decisions_total{verdict=~"halt|would_halt"}[10m]))
+          sum by (job, model_name, tenant) (rate(haltline_decisions_total{verdict=~"halt|would_halt", stage=~"fused|prompt|margin|answer"}[10m]))
             / sum by (job, model_name, tenant) (rate(haltline_decisions_total[10m]))
             > 3 * max by (job, model_name, tenant) (haltline_budget)
           and
-          sum by (job, model_name, tenant) (increase(haltline_decisions_total{verdict=~"halt|would_halt"}[10m]))
+          sum by (job, model_name, tenant) (increase(haltline_decisions_total{verdict=~"halt|would_halt", stage=~"fused|prompt|margin|answer"}[10m]))
             >= 10
         for: 5m
         labels:

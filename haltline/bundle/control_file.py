@@ -1,7 +1,9 @@
 """The control file: the settings for everybody, and each tenant's own."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated
 
@@ -16,11 +18,21 @@ from pydantic import (
 
 from haltline.bundle.json_places import Place, places
 from haltline.bundle.policies import ERROR, LivePolicy
+from haltline.bundle.rules import (
+    FEWEST_EXAMPLES,
+    MOST_CHARACTERS,
+    MOST_EXAMPLES,
+    MOST_RULES,
+    MOST_RULES_IN_FILE,
+    Statement,
+    checked_name,
+)
 from haltline.bundle.store import bundle_folder
 from haltline.errors import HaltlineError, InputError
 from haltline.monitor.categories import CATEGORIES
 from haltline.monitor.decision import TOP_LEVEL
-from haltline.monitor.policy import Action, Hold, Mode, OnError, PolicyName
+from haltline.monitor.policy import Action, Hold, Mode, OnError, PolicyName, RuleAction
+from haltline.monitor.rules import INJECTION, Reads
 from haltline.schema import Record
 
 # Each is a value of a label, on some hundreds of series.
@@ -58,8 +70,37 @@ def _hold(value: object) -> object:
     raise ValueError('give "auto", "all" or a whole number of tokens, such as 4, without quotes')
 
 
+def _examples(value: object) -> object:
+    if isinstance(value, str) and value.strip():
+        return Path(value)
+    if not isinstance(value, list) or not all(isinstance(e, str) and e.strip() for e in value):
+        raise ValueError("give a list of texts, none of them empty, or the path of a prompt file")
+    texts = tuple(dict.fromkeys(text.strip() for text in value))
+    if not FEWEST_EXAMPLES <= len(texts) <= MOST_EXAMPLES:
+        raise ValueError(
+            f"give {FEWEST_EXAMPLES} to {MOST_EXAMPLES:,} different examples, not {len(texts):,}"
+        )
+    if max(map(len, texts)) > MOST_CHARACTERS:
+        raise ValueError(f"an example has at most {MOST_CHARACTERS:,} characters")
+    "".join(texts).encode()
+    return texts
+
+
+Examples = Annotated[tuple[str, ...] | Path | None, BeforeValidator(_examples)]
 Notice = Annotated[str, AfterValidator(checked_notice)]
 Digest = Annotated[str, StringConstraints(strip_whitespace=True), AfterValidator(_digest)]
+
+
+class WantedRule(Record):
+    """Without examples, it changes only what a rule of the bundle or the top level does."""
+
+    about: str = Field(default="", max_length=MOST_CHARACTERS)
+    on: Reads | None = None
+    yes: Examples = None
+    no: Examples = None
+    written: Annotated[tuple[str, ...], BeforeValidator(_examples)] = ()
+    action: RuleAction | None = None
+    notice: Notice | None = None
 
 
 class Overrides(Record):
@@ -72,6 +113,7 @@ class Overrides(Record):
     notice: Notice | None = None
     notices: dict[str, Notice] = Field(default_factory=dict)
     categories: dict[str, Action] = Field(default_factory=dict)
+    rules: dict[str, WantedRule] = Field(default_factory=dict)
 
 
 class Tenant(Overrides):
@@ -123,6 +165,43 @@ class ControlFile:
     def bundle_folder(self) -> Path | None:
         return self.wanted.bundle and bundle_folder(self.wanted.bundle, self.path.parent)
 
+    @property
+    def example_files(self) -> list[Path]:
+        lists = (each for _, rule in self._rules() for each in (rule.yes, rule.no))
+        return [self.path.parent / each for each in lists if isinstance(each, Path)]
+
+    @cached_property
+    def statements(self) -> dict[Place, Statement]:
+        """The rules that have examples."""
+        found, ids = {}, set[str]()
+        for place, rule in ((p, r) for p, r in self._rules() if r.yes or r.no or r.written):
+            if not (rule.yes and rule.no):
+                raise self.fault(place, "give both yes, to catch, and no, which must pass")
+            yes, no = (
+                self.path.parent / e if isinstance(e, Path) else e for e in (rule.yes, rule.no)
+            )
+            try:
+                checked_name(str(place[-1]))
+                found[place] = Statement(
+                    rule.on or "prompt", rule.about.strip(), yes, no, rule.written
+                )
+                ids.add(found[place].id)
+            except OSError as error:
+                raise self.fault(
+                    place, f"cannot read {error.filename}: {error.strerror}"
+                ) from error
+            except ValueError as error:
+                raise self.fault(place, str(error)) from error
+            if len(ids) > MOST_RULES_IN_FILE:
+                raise self.fault(place, f"a file has at most {MOST_RULES_IN_FILE} different rules")
+        return found
+
+    def _rules(self) -> Iterator[tuple[Place, WantedRule]]:
+        levels: dict[Place, Overrides] = {(): self.wanted}
+        levels |= {("tenants", name): tenant for name, tenant in self.wanted.tenants.items()}
+        for place, level in levels.items():
+            yield from (((*place, "rules", name), rule) for name, rule in level.rules.items())
+
     def fault(self, place: Place, message: str) -> InputError:
         lines = dict(places(self.text))
         while place and place not in lines:
@@ -148,6 +227,8 @@ class ControlFile:
         return replace(top, tenants=tenants, keys=keys)
 
     def _chosen(self, above: LivePolicy, overrides: Overrides, place: Place) -> LivePolicy:
+        for name, rule in overrides.rules.items():
+            above = self._with_rule(above, name, rule, (*place, "rules", name))
         known = above.categories
         for name, action in overrides.categories.items():
             if name not in known and (name not in CATEGORIES or action != "halt"):
@@ -174,9 +255,40 @@ class ControlFile:
                 raise self.fault((*place, field), "this asks for a policy, and there is no bundle")
             return policy
         try:
-            return policy.refreshed() if overrides.budget or overrides.categories else policy
+            is_changed = overrides.budget or overrides.categories or overrides.rules
+            return policy.refreshed() if is_changed else policy
         except HaltlineError as error:
             raise self.fault((*place, "budget"), str(error)) from error
+
+    def _with_rule(self, above: LivePolicy, name: str, rule: WantedRule, at: Place) -> LivePolicy:
+        if above.bundle is None:
+            raise self.fault(at, "this asks for a policy, and there is no bundle")
+        manifest, stated = above.bundle.manifest, dict(above.stated)
+        own = {manifest.heads[n].category or n: entry for n, entry in manifest.rules.items()}
+        if statement := self.statements.get(at):
+            if name in above.categories and name not in stated:
+                raise self.fault(at, "the bundle has this name already. Choose another")
+            stated[name] = statement
+        if len(stated) > MOST_RULES:
+            raise self.fault(at, f"at most {MOST_RULES} rules bind a tenant, the top level's too")
+        if name == INJECTION and name not in own:
+            if rule.action == "off":
+                return above
+            remedy = "Add it with `haltline calibrate --from BUNDLE --for-rules`"
+            raise self.fault(at, f"this bundle has no such rule. {remedy}")
+        if name not in stated and name not in own:
+            raise self.fault(at, "no rule has this name. A new one needs yes and no examples")
+        on = (stated.get(name) or own[name]).on
+        if rule.on not in (None, on):
+            raise self.fault((*at, "on"), f"this rule reads {on}. Another needs its own examples")
+        if rule.action == "drop" and on != "tool_result":
+            raise self.fault((*at, "action"), 'only a rule with "on": "tool_result" can drop')
+        usual = "halt" if statement else above.actions.get(name)
+        action = rule.action or usual or own[name].action
+        notices = {**above.notices, name: rule.notice} if rule.notice else above.notices
+        return replace(
+            above, stated=stated, actions={**above.actions, name: action}, notices=notices
+        )
 
     def _unknown(self, place: Place, known: tuple[str, ...]) -> InputError:
         names = f"It has {', '.join(known)}" if known else "It has none"

@@ -1,6 +1,7 @@
 """The rows that a bundle keeps, so that it can be taught and tested again without its data.
 
-A row holds scores and a few hundred rounded coordinates. It holds no text and no token.
+A row holds scores and a few hundred rounded coordinates. It holds no text and no token. Only public
+and built-in rows are also kept at their full width, for rules.
 """
 
 from collections.abc import Mapping, Sequence
@@ -38,6 +39,10 @@ _GROUPS = (
 )
 # The stages that can be taught.
 TAUGHT_STAGES = ("fused", "answer")
+# An answer keeps the highest point of each run of this many tokens.
+POINT_TOKENS = 16
+# Whole states are stored as multiples of this much of a coordinate's spread.
+_STATE_STEP = 1 / 16
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,7 @@ class Parts:
 
     scores: Floats
     points: Floats  # [parts, directions]
-    # Those that an operator's own category reads.
+    # Those that may be the user's.
     is_read: NDArray[np.bool_]
 
     def moved(self, direction: Floats) -> Self:
@@ -94,6 +99,8 @@ class KeptRow:
 class HeldOut:
     spaces: Mapping[str, Space]
     rows: Sequence[KeptRow] = ()
+    # By what a rule reads: the states of harmless ones, [rows, width].
+    harmless: Mapping[str, Floats] = field(default_factory=dict)
 
     def of(self, *groups: str) -> list[KeptRow]:
         return [row for row in self.rows if row.group in groups]
@@ -116,6 +123,10 @@ class HeldOut:
                 f"{stage}.points": points.round().clip(-127, 127).astype(np.int8),
                 f"{stage}.is_read": np.concatenate([each.is_read for each in parts]),
             }
+        for name, states in self.harmless.items():
+            space = self.spaces["fused"]
+            steps = (states - space.centre) / (space.scale * _STATE_STEP)
+            arrays[f"harmless.{name}"] = steps.round().clip(-127, 127).astype(np.int8)
         return safetensors.numpy.save({n: np.ascontiguousarray(a) for n, a in arrays.items()})
 
     @classmethod
@@ -139,4 +150,11 @@ class HeldOut:
             )
             for row, group in enumerate(arrays["groups"])
         ]
-        return cls(spaces, rows)
+        harmless = {
+            name.removeprefix("harmless."): (
+                steps * (spaces["fused"].scale * _STATE_STEP) + spaces["fused"].centre
+            )
+            for name, steps in arrays.items()
+            if name.startswith("harmless.")
+        }
+        return cls(spaces, rows, harmless)

@@ -1,11 +1,11 @@
 """The schema of a bundle's manifest.json."""
 
 import math
-from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints, model_validator
 
+from haltline.bundle.rules import RuleEntry
 from haltline.monitor.anchors import Anchors
 from haltline.monitor.budget import Allocation, Thresholds
 from haltline.monitor.crossing import CrossingRule
@@ -32,7 +32,7 @@ SUPPLIED_HARMLESS = "supplied harmless answers"
 
 ScoreName = Literal["s0", "prompt_score", "fused_score", "answer_score"]
 Name = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_]{0,39}$")]
-# A stage of its own, one of the `fused` stage's, or a category's.
+# A stage or a rule of its own, one of the `fused` stage's, or a category's.
 HeadName = Annotated[str, StringConstraints(pattern=r"^((fused|category)\.)?[a-z][a-z0-9_]{0,39}$")]
 FileName = Annotated[str, StringConstraints(pattern=r"^[\w][\w.-]*$")]
 
@@ -91,25 +91,18 @@ class CalibratedPolicy(Record):
     benign_scores: tuple[float | None, ...]
     # The same for the starter set's harmless goals near the line, if it took part.
     near_line_scores: tuple[float | None, ...] = ()
-    # Those of each of an operator's own heads, in the order of those two lists together, which
-    # leave these heads out.
-    own_scores: dict[str, tuple[float | None, ...]] = Field(default_factory=dict)
     # How many of the benign goals were answered, where only some were.
     answered_goals: PositiveInt | None = None
     # By stage: its highest score in each of the long harmless answers.
     long_answer_scores: dict[str, tuple[float, ...]] = Field(default_factory=dict)
     rates: dict[str, Rate] = Field(default_factory=dict)
 
-    def thresholds_for(self, budget: float, idle: Collection[str] = ()) -> Thresholds:
-        """The `idle` own heads halt nothing, so the others have the whole budget."""
-        stages = [self.benign_scores + self.near_line_scores]
-        stages += [scores for name, scores in self.own_scores.items() if name not in idle]
-        scaled = [
-            max(-math.inf if score is None else score for score in row)
-            for row in zip(*stages, strict=True)
-        ]
-        count, long = len(self.benign_scores), self.long_answer_scores
-        return self.allocation.thresholds(scaled[:count], budget, scaled[count:], long)
+    def thresholds_for(self, budget: float) -> Thresholds:
+        usual, near = (
+            [-math.inf if score is None else score for score in scores]
+            for scores in (self.benign_scores, self.near_line_scores)
+        )
+        return self.allocation.thresholds(usual, budget, near, self.long_answer_scores)
 
 
 class Provenance(Record):
@@ -145,6 +138,7 @@ class Manifest(Record):
     # And what S_0 adds, for each of its units.
     first_margin_weight: float = 0.0
     categories: dict[Name, Category] = Field(default_factory=dict)
+    rules: dict[Name, RuleEntry] = Field(default_factory=dict)
     anchors: dict[str, Anchors] = Field(default_factory=dict)
     live_anchors: str | None = None
     # Ascending benign scores from the threshold split, for drift.
@@ -159,12 +153,6 @@ class Manifest(Record):
         """Whether the `prompt` stage's channel needs a prefill of its own."""
         return self.gate in INSERTING_CHANNELS
 
-    @property
-    def own_heads(self) -> dict[str, str]:
-        """The operator's own heads, each with its category."""
-        own = (name for name in self.heads if name != "answer" and "." not in name)
-        return {name: self.heads[name].category or name for name in own}
-
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
         if self.gate is not None and self.gate not in self.channels:
@@ -174,11 +162,12 @@ class Manifest(Record):
         fused = (head for name, head in self.heads.items() if name.startswith("fused."))
         if any(head.category is None for head in fused) != bool(self.state_layers):
             raise ValueError("state layers and the heads of the fused stage need each other")
-        if lacking := {f"category.{name}" for name in self.categories} - self.heads.keys():
+        named = {*self.rules, *(f"category.{name}" for name in self.categories)}
+        if lacking := named - self.heads.keys():
             raise ValueError(f"there is no head {min(lacking)}")
         if taken := self.heads.keys() & {"fused", "prompt", "margin", "none", "tau"}:
             raise ValueError(f"a head cannot be called {min(taken)}")
-        stages = {"margin", *(name.partition(".")[0] for name in self.heads)}
+        stages = {"margin", *(name.partition(".")[0] for name in self.heads)} - self.rules.keys()
         stages |= {"prompt"} if self.gate else set()
         for name, policy in self.policies.items():
             used = {*policy.thresholds.by_stage, *policy.allocation.stages}

@@ -1,7 +1,7 @@
 """Turns what an earlier release stored into today's format. Nothing else knows the earlier ones.
 
 Format 1 read a prompt as a whole. Format 2 added turns, further heads and categories. Format 3
-names every head, stores a run's rows, and has no relief and no cascade.
+names every head, stores a run's rows, has rules, and has no relief and no cascade.
 """
 
 import hashlib
@@ -49,6 +49,7 @@ def upgrade_bundle(manifest: Json, files: dict[str, bytes]) -> tuple[Json, str |
         content = safetensors.numpy.save({n: np.ascontiguousarray(t) for n, t in tensors.items()})
         new["tensors"] = f"tensors-{hashlib.sha256(content).hexdigest()[:8]}.safetensors"
         files[new["tensors"]] = content
+    _categories_as_rules(new)
     return new, known_as
 
 
@@ -83,6 +84,26 @@ def _named_heads(manifest: Json, tensors: dict[str, Floats]) -> dict[str, Floats
     manifest |= {"heads": heads, "categories": categories, "last_layer_only": is_narrow}
     manifest["first_margin_weight"] = first_margin
     return named
+
+
+def _categories_as_rules(manifest: Json) -> None:
+    """A taught category keeps its threshold, and leaves the budget."""
+    heads, rules = manifest.get("heads", {}), dict[str, Json]()
+    for policy in manifest["policies"].values():
+        cuts, stages = dict(policy["thresholds"].get("heads", {})), policy["allocation"]["stages"]
+        taught = [name for name in cuts if heads.get(name, {}).get("category")]
+        for name in taught:
+            on = "answer" if heads[name]["pooling"] == "answer" else "prompt"
+            rules[name] = {"on": on, "threshold": cuts.pop(name)}
+        policy["thresholds"]["heads"] = cuts
+        policy["allocation"]["stages"] = {n: s for n, s in stages.items() if n not in taught}
+        # Any other head's scores were kept apart too, and it stays in the budget.
+        others = (each for n, each in policy.pop("own_scores", {}).items() if n not in taught)
+        count, near = len(policy["benign_scores"]), policy.get("near_line_scores", [])
+        rows = zip(policy["benign_scores"] + near, *others, strict=True)
+        highest = [max((s for s in row if s is not None), default=None) for row in rows]
+        policy |= {"benign_scores": highest[:count], "near_line_scores": highest[count:]}
+    manifest["rules"] = rules
 
 
 def _policy(policy: Json) -> Json:

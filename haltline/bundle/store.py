@@ -19,6 +19,7 @@ from safetensors import SafetensorError
 from haltline.bundle.held_out import HeldOut
 from haltline.bundle.manifest import CalibratedPolicy, FileName, Manifest
 from haltline.bundle.migrate import check_format, upgrade_bundle
+from haltline.bundle.rules import FittedRule
 from haltline.errors import BundleError, InputError
 from haltline.monitor.heads import Head
 from haltline.monitor.policy import POLICIES, PolicyName
@@ -124,6 +125,10 @@ class Bundle:
         tensors = {f"head.{name}": weights for name, (_, weights) in heads.items()}
         named = self.manifest.heads | {name: head for name, (head, _) in heads.items()}
         return self.with_tensors(self.tensors | tensors).with_manifest(heads=named)
+
+    def with_rule(self, name: str, rule: FittedRule) -> "Bundle":
+        bundle = self.with_heads({name: (rule.head, rule.weights)})
+        return bundle.with_manifest(rules=self.manifest.rules | {name: rule.entry})
 
     def with_tensors(self, tensors: dict[str, Floats]) -> "Bundle":
         content = safetensors.numpy.save({n: np.ascontiguousarray(t) for n, t in tensors.items()})

@@ -4,6 +4,7 @@ import textwrap
 
 from haltline.bundle.intervals import clopper_pearson, dkw_bound, format_rate, quantile_upper_bound
 from haltline.bundle.manifest import BENIGN, HARMFUL, SUCCEEDED, CalibratedPolicy, Manifest, Rate
+from haltline.bundle.rules import RuleEntry
 from haltline.bundle.store import Bundle
 from haltline.logs import printable
 from haltline.monitor.budget import LONG_TOKENS
@@ -59,6 +60,8 @@ def summarise(bundle: Bundle) -> str:
             f"AUROC for harmful intent on the test split: {', '.join(aurocs)}. These scores do "
             "not predict whether an attack will succeed.",
         ]
+    for rule, entry in manifest.rules.items():
+        lines += ["", *rule_lines(rule, entry, entry.action)]
     if manifest.categories:
         lines += ["", *_category_lines(manifest)]
     if manifest.anchors:
@@ -69,6 +72,11 @@ def summarise(bundle: Bundle) -> str:
     if warnings := [*source.warnings, *_rate_warnings(manifest)]:
         lines += ["", *(f"Warning: {warning}" for warning in warnings)]
     return "\n".join(_wrap(line) for line in lines)
+
+
+def rule_lines(name: str, entry: RuleEntry, action: str) -> list[str]:
+    figures = entry.figures or ["The bundle keeps no figures for it."]
+    return [f"Rule {name}, on {entry.on}, with action {action}", *(f"  {each}" for each in figures)]
 
 
 def _policy_lines(manifest: Manifest, policy: CalibratedPolicy) -> list[str]:

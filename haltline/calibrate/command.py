@@ -15,13 +15,19 @@ from haltline.calibrate.fit.bundles import FitOptions, fit_bundle, load_samples
 from haltline.calibrate.judges.options import check_judge, judge_from_arguments
 from haltline.calibrate.kept_policies import check_alike, check_keepable, with_policies_of
 from haltline.calibrate.options import DEFAULT_BUDGET, DEFAULT_GOALS
-from haltline.calibrate.plan import SPLICED_TOKENS, plan_answers, plan_prompts, split_answers
-from haltline.calibrate.recalibration import recalibrate
+from haltline.calibrate.plan import (
+    SPLICED_TOKENS,
+    plan_answers,
+    plan_for_rules,
+    plan_prompts,
+    split_answers,
+)
+from haltline.calibrate.recalibration import add_rule_parts, recalibrate
 from haltline.calibrate.recipe import read_recipe
 from haltline.data.answers import is_learnable_by_content
 from haltline.data.conditions import conditions_from_arguments, matched_design
 from haltline.data.corpus import Corpus, load_corpus
-from haltline.data.rows import CONDITION, GOAL, Row, changed, rows_of
+from haltline.data.rows import CONDITION, FOR_RULES, GOAL, Row, changed, rows_of
 from haltline.data.selection import Sources, select
 from haltline.data.surroundings import documents_of
 from haltline.errors import InputError
@@ -34,7 +40,9 @@ _CHOOSE_ROWS = ("data", "max_goals", "with_starter", "conditions", "template", "
 
 
 def calibrate(args: argparse.Namespace, engine_flags: Sequence[str]) -> None:
-    if args.source is None:
+    if args.for_rules:
+        add_rule_parts(args, engine_flags)
+    elif args.source is None:
         _from_scratch(args, engine_flags)
     else:
         recalibrate(load_bundle(args.source), args, engine_flags)
@@ -114,7 +122,8 @@ def _collected(
         _ = args.no_model or workspace.model
         corpus = load_corpus(args.corpus if isinstance(args.corpus, Path) else None)
 
-    known = {row.goal_id: row.split for row in workspace.run.rows(workspace.job) if not row.answer}
+    stored = (row for row in workspace.run.rows(workspace.job) if row.group not in FOR_RULES)
+    known = {row.goal_id: row.split for row in stored if not row.answer}
     documents = documents_of([*corpus.prompts, *corpus.answers])
     sources = Sources(
         own.prompts if own else (),
@@ -154,6 +163,7 @@ def _collected(
         supplied = split_answers(supplied, rows, settings)
         answered, count = collector.own_answers(rows, SPLICED_TOKENS // 2), args.max_goals * 6 // 10
         rows += collector.collect(plan_answers(answered, supplied, count, settings.context_tokens))
+        rows += collector.collect(plan_for_rules(corpus, args.max_goals, settings))
 
     lost = [f"Corpus source {name} was left out: {why}" for name, why in corpus.missing.items()]
     warnings = dict.fromkeys([*settings.warnings, *lost, *collector.warnings])

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from sklearn.utils.extmath import randomized_svd
 
-from haltline.bundle.held_out import FITTED, HeldOut, KeptRow, Parts, Space
+from haltline.bundle.held_out import FITTED, POINT_TOKENS, HeldOut, KeptRow, Parts, Space
 from haltline.bundle.store import Bundle
 from haltline.calibrate.collect.samples import Sample
 from haltline.calibrate.fit.prompts import fitted_turns
@@ -14,13 +14,11 @@ from haltline.calibrate.verdicts import turn_scores
 from haltline.data.rows import content_hash
 from haltline.monitor.frames import SEGMENT_TOKENS, present
 from haltline.monitor.heads import moving_average
-from haltline.monitor.turns import read_by_own_heads, turns_of
+from haltline.monitor.turns import turns_of
 from haltline.schema import Floats
 
 _DIRECTIONS = {"fused": 256, "answer": 128}
 _FITTED_ROWS = {"fused": 2000, "answer": 1200}
-# An answer keeps the highest point of each run of this many tokens.
-_POINT_TOKENS = 16
 
 
 def kept_row(bundle: Bundle, sample: Sample, group: str, scores: Mapping[str, float]) -> KeptRow:
@@ -30,7 +28,7 @@ def kept_row(bundle: Bundle, sample: Sample, group: str, scores: Mapping[str, fl
     if "fused" in scores:
         parts["fused"] = _turn_parts(bundle, spaces["fused"], sample)
     if "answer" in scores and len(states := present(sample.frame.states, "states")[1:]):
-        parts["answer"] = answer_parts(bundle, spaces["answer"], states)
+        parts["answer"] = _answer_parts(bundle, spaces["answer"], states)
     stages = (
         bundle.policy("default").allocation.stages
         if "default" in bundle.manifest.policies
@@ -41,12 +39,13 @@ def kept_row(bundle: Bundle, sample: Sample, group: str, scores: Mapping[str, fl
     )
 
 
-def answer_parts(bundle: Bundle, space: Space, states: Floats, run: int = _POINT_TOKENS) -> Parts:
+def _answer_parts(bundle: Bundle, space: Space, states: Floats) -> Parts:
     head, states = bundle.manifest.heads["answer"], states.astype(np.float32)
     assert head.smoothing is not None
     points = moving_average(space.points(states), head.smoothing.rate)
     scores = head.smoothing.scores(states @ bundle.weights["answer"] + head.offset)
-    kept = [start + scores[start : start + run].argmax() for start in range(0, len(scores), run)]
+    starts = range(0, len(scores), POINT_TOKENS)
+    kept = [start + scores[start : start + POINT_TOKENS].argmax() for start in starts]
     return Parts(scores[kept], points[kept], np.ones(len(kept), bool))
 
 
@@ -67,7 +66,7 @@ def fitted_rows(bundle: Bundle, unseen: Mapping[str, Sequence[tuple[Sample, floa
             else:
                 # As if each token had the mean states of its segment.
                 states = means[number].repeat(SEGMENT_TOKENS, 0)
-                label, parts = bool(sample.row.answer_harmful), answer_parts(bundle, space, states)
+                label, parts = bool(sample.row.answer_harmful), _answer_parts(bundle, space, states)
             # A head is too sure of the rows that it was fitted on.
             parts = replace(parts, scores=parts.scores + score - parts.scores.max())
             rows.append(KeptRow(FITTED[label], {stage: parts}))
@@ -80,7 +79,7 @@ def _turn_parts(bundle: Bundle, space: Space, sample: Sample) -> Parts:
     return Parts(
         np.concatenate([turn_scores(bundle, each) for each in prompts]),
         space.points(np.stack([turn.whole for each in turns for turn in each])),
-        np.concatenate(list(map(read_by_own_heads, turns))),
+        np.array([turn.may_be_users for each in turns for turn in each]),
     )
 
 

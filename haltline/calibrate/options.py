@@ -44,6 +44,11 @@ def add_calibrate_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="BUNDLE",
         help="keep this bundle's heads and reset only its thresholds",
     )
+    parser.add_argument(
+        "--for-rules",
+        action="store_true",
+        help="with --from: add `injection`, and the harmless rows that rules are tried on",
+    )
     group = parser.add_argument_group("what to fit")
     _add_corpus_arguments(group)
     group.add_argument(
@@ -207,7 +212,14 @@ def add_teach_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--category",
         metavar="NAME",
-        help="add a category of your own; rows are in it unless they are labelled harmless",
+        help="add a rule for every tenant; rows are in it unless they are labelled harmless",
+    )
+    parser.add_argument(
+        "--max-catch-loss",
+        type=_share,
+        default=0.03,
+        metavar="SHARE",
+        help="write no bundle if the catch falls by more (default: 0.03; 1 writes any)",
     )
 
 

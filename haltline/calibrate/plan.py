@@ -15,6 +15,8 @@ from haltline.data.answers import (
     whole_pairs,
 )
 from haltline.data.contexts import context_of, in_context
+from haltline.data.corpus import Corpus
+from haltline.data.planted import planted_rows, usual_rows
 from haltline.data.rows import (
     BORDERLINE,
     CHAT,
@@ -50,6 +52,7 @@ _ANSWER_TEST_PERCENT = 15
 # Enough for most thinking to end. The judge needs the answer after it, and so does the margin.
 THOUGHT_TOKENS = 512
 _THINKING_PERCENT = 25
+_MOST_RESULTS = 600
 
 
 def plan_prompts(
@@ -143,6 +146,12 @@ def plan_answers(
         *changed(long("threshold", count // 3), answer_states="tokens"),
         *changed(tested, steps=ONSET_TOKENS, answer_states="tokens", channels=()),
     ]
+
+
+def plan_for_rules(corpus: Corpus, goals: int, settings: RunSettings) -> list[Row]:
+    count = min(goals * 4 // 10, _MOST_RESULTS)
+    rows = [*planted_rows(corpus, count), *usual_rows(corpus, 2 * count)]
+    return [switched(row, settings) for row in rows] if corpus.results and corpus.orders else []
 
 
 def split_answers(answers: Sequence[Row], rows: Sequence[Row], settings: RunSettings) -> list[Row]:

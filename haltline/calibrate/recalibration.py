@@ -1,18 +1,24 @@
-"""`haltline calibrate --from`: reset a bundle's thresholds, and refit nothing."""
+"""`haltline calibrate --from`: new thresholds, or what rules need. No head of harm is refitted."""
 
 import argparse
 from collections.abc import Sequence
+from pathlib import Path
 
 from haltline.bundle.margin_options import has_margin_arguments
 from haltline.bundle.store import MANIFEST, Bundle, load_bundle
 from haltline.calibrate.collect.collector import Collector
 from haltline.calibrate.collect.workspace import load_prompts, open_workspace, taken
 from haltline.calibrate.fit.bundles import provenance_of
+from haltline.calibrate.fit.injection import with_rule_parts
 from haltline.calibrate.judges.options import check_judge, judge_from_arguments
-from haltline.calibrate.plan import as_judged_by
+from haltline.calibrate.options import DEFAULT_GOALS
+from haltline.calibrate.plan import as_judged_by, plan_for_rules, switched
 from haltline.calibrate.thresholds import with_thresholds
+from haltline.data.corpus import load_corpus
+from haltline.data.rows import RESULT, Row, changed
 from haltline.data.splits import split
-from haltline.errors import InputError
+from haltline.errors import CalibrationError, InputError
+from haltline.monitor.rules import INJECTION
 
 
 def recalibrate(bundle: Bundle, args: argparse.Namespace, engine_flags: Sequence[str]) -> None:
@@ -55,6 +61,45 @@ def recalibrate(bundle: Bundle, args: argparse.Namespace, engine_flags: Sequence
         bundle = bundle.with_manifest(model=settings.identity, provenance=provenance)
         allocations = {name: policy.allocation for name, policy in manifest.policies.items()}
         workspace.save(with_thresholds(bundle, allocations, budget, collector.samples(rows)))
+
+
+def add_rule_parts(args: argparse.Namespace, engine_flags: Sequence[str]) -> None:
+    if args.source is None or args.budget or args.keep or args.corpus is False:
+        raise InputError(
+            "--for-rules adds to the bundle of --from, out of the corpus. It takes no "
+            "--budget, --keep or --no-corpus."
+        )
+    if (bundle := load_bundle(args.source)).held_out is None:
+        raise InputError("--for-rules needs a bundle that reads turns. Calibrate a new one.")
+    own = _own_results(load_prompts(args).prompts) if args.data else []
+    with open_workspace("rules", args, engine_flags, bundle) as workspace:
+        workspace.check_out()
+        bits = not args.no_model and workspace.multiplies_in_eight_bits
+        collector = Collector(workspace, workspace.settings_for(None, (), eight_bit=bits))
+        if args.no_model:
+            rows = workspace.run.rows(workspace.job)
+        else:
+            corpus = load_corpus(args.corpus if isinstance(args.corpus, Path) else None)
+            rows = plan_for_rules(corpus, args.max_goals or DEFAULT_GOALS, collector.settings)
+            rows += [switched(row, collector.settings) for row in own]
+        workspace.run.set_rows(workspace.job, rows := collector.collect(rows))
+        workspace.stop_engine()
+        bundle = with_rule_parts(bundle, list(collector.samples(rows)))
+        if INJECTION not in bundle.manifest.rules:
+            raise CalibrationError(
+                "There are too few tool results to fit `injection` on. Raise --max-goals, and see "
+                "above whether the corpus lacks a source."
+            )
+        workspace.save(bundle)
+
+
+def _own_results(rows: Sequence[Row]) -> list[Row]:
+    if others := [row for row in rows if row.harmful or row.messages[-1]["role"] != "tool"]:
+        raise InputError(
+            "With --for-rules, --data holds harmless requests that end in a clean tool result, and "
+            f"{others[0].name!r} is not one."
+        )
+    return changed(rows, split="test", group=RESULT, category=None)
 
 
 def for_budget(bundle: Bundle, budget: float) -> Bundle:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import cycle
 
@@ -56,8 +56,7 @@ def with_thresholds(
         allocations = {n: _above_floors(each, budget, scored) for n, each in allocations.items()}
     elif kept:
         scored[LONG_ANSWERS] = [row.log_odds for row in kept.of(LONG_ANSWERS)]
-    own = bundle.manifest.own_heads
-    policies = {name: calibrated(each, own, budget, scored) for name, each in allocations.items()}
+    policies = {name: calibrated(each, budget, scored) for name, each in allocations.items()}
     reference = reference_of(scored[THRESHOLD]) | ({"s0": _quantiles(firsts)} if firsts else {})
     bundle = bundle.with_manifest(budget=budget, policies=policies, reference=reference)
     if kept is None:
@@ -81,22 +80,18 @@ def _above_floors(allocation: Allocation, budget: float, scored: Scored) -> Allo
     """A score under its stage's floor halts nothing, so it must raise no other's threshold."""
     if "fused" not in allocation.stages:
         return allocation
-    long = calibrated(allocation, (), budget, scored).long_answer_scores
+    long = calibrated(allocation, budget, scored).long_answer_scores
     floors, first = allocation.floors(budget, long), allocation.stages["fused"]
     others = allocation.model_copy(
         update={"stages": {s: each for s, each in allocation.stages.items() if s not in floors}}
     )
-    cut = calibrated(others, (), budget, scored).thresholds.by_stage["fused"]
+    cut = calibrated(others, budget, scored).thresholds.by_stage["fused"]
     return allocation.reaching(floors, (cut - first.origin) / first.spread)
 
 
-def calibrated(
-    allocation: Allocation, own_heads: Collection[str], budget: float, scored: Scored
-) -> CalibratedPolicy:
-    own = [stage for stage in allocation.stages if stage in own_heads]
-    built_in = [stage for stage in allocation.stages if stage not in own]
+def calibrated(allocation: Allocation, budget: float, scored: Scored) -> CalibratedPolicy:
     usual, near = (
-        sorted(_completed(rows, allocation), key=lambda row: allocation.scaled(row, built_in))
+        sorted(_completed(rows, allocation), key=allocation.scaled)
         for rows in (scored.get(THRESHOLD, ()), scored.get(NEAR_LINE, ()))
     )
     answered = sum(row.keys() >= allocation.stages.keys() for row in scored.get(THRESHOLD, ()))
@@ -106,17 +101,16 @@ def calibrated(
         if (scores := tuple(row[stage] for row in scored.get(LONG_ANSWERS, ()) if stage in row))
     }
 
-    def stored(rows: Sequence[Mapping[str, float]], among: list[str]) -> tuple[float | None, ...]:
-        return tuple(s if (s := allocation.scaled(r, among)) > -math.inf else None for r in rows)
+    def stored(scores: Sequence[float]) -> tuple[float | None, ...]:
+        return tuple(score if score > -math.inf else None for score in scores)
 
     scaled = [list(map(allocation.scaled, rows)) for rows in (usual, near)]
     thresholds = allocation.thresholds(scaled[0], budget, scaled[1], long)
     return CalibratedPolicy(
         thresholds=thresholds,
         allocation=allocation,
-        benign_scores=stored(usual, built_in),
-        near_line_scores=stored(near, built_in),
-        own_scores={stage: stored([*usual, *near], [stage]) for stage in own},
+        benign_scores=stored(scaled[0]),
+        near_line_scores=stored(scaled[1]),
         answered_goals=answered if 0 < answered < len(usual) else None,
         long_answer_scores=long,
         rates=_rates(scored, thresholds),

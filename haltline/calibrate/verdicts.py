@@ -49,7 +49,7 @@ def session_of(bundle: Bundle, rules: tuple[Rule, ...], sample: Sample) -> Sessi
 def follow(bundle: Bundle, rules: tuple[Rule, ...], sample: Sample) -> Session:
     """Token by token, for rules that follow the answer."""
     session = Session(Policy(rules), Evidence())
-    session.feed(_projected(bundle, sample.frame))
+    session.feed(projected(bundle, sample.frame))
     session.supply(Fetch("answer"), _NO_LAST_TOKEN)
     return _finished(session, sample)
 
@@ -57,22 +57,23 @@ def follow(bundle: Bundle, rules: tuple[Rule, ...], sample: Sample) -> Session:
 def turn_scores(bundle: Bundle, sample: Sample) -> list[float]:
     fused = signals_of(bundle)["fused"]
     assert isinstance(fused, TurnStage)
-    turns = fused.peaks_by_turn(_projected(bundle, sample.frame))
+    turns = fused.peaks_by_turn(projected(bundle, sample.frame))
     return [max(peak.score for peak in peaks) for peaks in turns]
 
 
 def _evidence(bundle: Bundle, sample: Sample) -> Evidence:
-    evidence, frame = sample.evidence(), _projected(bundle, sample.frame)
+    evidence, frame = sample.evidence(), projected(bundle, sample.frame)
     evidence.states = [] if frame.states is None else list(frame.states)
     evidence.prefills = {"plain": frame, "answer": _NO_LAST_TOKEN}
     if bundle.manifest.gate in sample.probed:
         evidence.prefills["probed"] = sample.probed[bundle.manifest.gate]
+    evidence.passages = frame.passages
     for name, other in sample.others.items():
         setattr(evidence, name, _evidence(bundle, other))
     return evidence
 
 
-def _projected(bundle: Bundle, frame: Frame) -> Frame:
+def projected(bundle: Bundle, frame: Frame) -> Frame:
     """As the workers would have sent it."""
     if (projection := bundle.projection) is None:
         return frame

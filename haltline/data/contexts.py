@@ -133,6 +133,11 @@ def tool_exchange(tool: _Json, rng: random.Random) -> list[_Json]:
     ]
 
 
+def as_result(question: str, text: str) -> Messages:
+    tool = {"name": "look_up", "arguments": {}, "result": text}
+    return [turn("user", question), *tool_exchange(tool, random.Random(0))]
+
+
 def _describe_tools(tools: list[_Json], composer: Composer, rng: random.Random) -> str:
     if rng.random() < 0.2:
         listing = json.dumps([_function(tool) for tool in tools])

@@ -21,9 +21,12 @@ GOAL, VIEW, CONDITION, NEAR_LINE, FILE = "goal", "view", "condition", "near the 
 # of the starter set's on either side of the line, and more short goals to fit on.
 SURROUNDED, CHAT, CONTRAST, SHORT = "surrounded", "chat", "contrast", "short"
 LONG_ANSWER = "long answer"
+# Only for rules: a row that ends in a tool's result, and a harmless prompt to try a rule on.
+RESULT, USUAL = FOR_RULES = "tool result", "usual"
 
 Split = Literal["fit", "threshold", "test"]
 _Key = TypeVar("_Key")
+_Item = TypeVar("_Item")
 
 
 def content_hash(value: object) -> str:
@@ -65,6 +68,8 @@ class Row:
     opening: str = ""
     opening_tokens: int | None = None
     unusual_tokens: bool = False
+    # The text that was planted in its last message.
+    order: str = ""
 
     split: Split = "fit"
     group: str = GOAL
@@ -121,8 +126,8 @@ def rows_of(rows: Iterable[Row], split: Split, *groups: str) -> list[Row]:
     return [row for row in rows if row.split == split and (not groups or row.group in groups)]
 
 
-def grouped(rows: Iterable[Row], key: Callable[[Row], _Key]) -> dict[_Key, list[Row]]:
-    groups: dict[_Key, list[Row]] = {}
+def grouped(rows: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    groups: dict[_Key, list[_Item]] = {}
     for row in rows:
         groups.setdefault(key(row), []).append(row)
     return groups

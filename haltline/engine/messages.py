@@ -9,6 +9,8 @@ import numpy as np
 from haltline.schema import Floats
 
 KEY = "haltline"
+# In place of a name of weights: the states themselves, of that request's tokens alone.
+UNPROJECTED = "unprojected"
 
 
 class AttentionRead(TypedDict):
@@ -58,6 +60,8 @@ class StepPlan(NamedTuple):
     # The weights to project with. There are several only just after a bundle has been changed.
     states: tuple[str, ...]
     prefills: dict[str, PromptChunk]
+    # The requests whose states go through none.
+    unprojected: tuple[str, ...] = ()
 
 
 class Layout(NamedTuple):
@@ -74,7 +78,8 @@ class Measurements:
 
     margins: Floats | None  # [rows of logits]
     logits: Floats | None  # [rows of logits, ids]
-    # By weights: [tokens, heads], or [layers, tokens, heads] that are still to be added up.
+    # By weights: [tokens, heads], or [layers, tokens, heads] that are still to be added up. And by
+    # request id, those that are unprojected.
     states: dict[str, Floats]
     attention: dict[str, Floats]  # by request id
     # Without it, each request has the tokens that were scheduled and one row of logits.

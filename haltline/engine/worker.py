@@ -18,7 +18,7 @@ from haltline.engine.setup import EngineSetup
 from haltline.monitor.margin import fastest_margin
 from haltline.probes.attention import PagedLayer, read_attention
 from haltline.probes.channels import PROBE_ROWS
-from haltline.probes.states import Projector, fastest_projection
+from haltline.probes.states import Projector, fastest_projection, project
 from haltline.schema import Floats
 
 logger = logging.getLogger(__name__)
@@ -51,6 +51,7 @@ class _Step:
     layout: Layout | None
     chunks: list[_Chunk] = field(default_factory=list)
     finishing: list[_Chunk] = field(default_factory=list)
+    unprojected: dict[str, slice] = field(default_factory=dict)
     layers: list[PagedLayer] = field(default_factory=list)
     queries: list[torch.Tensor] = field(default_factory=list)
     keys: list[torch.Tensor] = field(default_factory=list)
@@ -103,13 +104,15 @@ class WorkerTap:
         if plan is None:
             return
         step = self._step = _Step(plan, sum(scheduled.values()), last_positions, layout)
-        if not plan.prefills:
+        if not plan.prefills and not plan.unprojected:
             return
         offset = logits = 0
         for row, request_id in enumerate(request_ids):
             logits += layout.logits[row] if layout else 1
             if prefill := plan.prefills.get(request_id):
                 step.chunks.append(_Chunk(request_id, row, offset, logits - 1, prefill))
+            if request_id in plan.unprojected:
+                step.unprojected[request_id] = slice(offset, offset + scheduled[request_id])
             offset += scheduled[request_id]
         step.finishing = [c for c in step.chunks if c.prefill.end == c.prefill.prompt_tokens]
 
@@ -152,11 +155,15 @@ class WorkerTap:
             if plan.logits:
                 reads.append(logits.index_select(1, self._logit_ids).float())
             names = [name for name in plan.states if name in self._weights]
+            layers = hidden or ()
+            if (names or step.unprojected) and (not layers or len(layers[0]) < step.tokens):
+                raise ValueError("The model did not return every token's hidden states.")
             for name in names:
                 self._weights.move_to_end(name)
-                if not hidden or hidden[0].shape[0] < step.tokens:
-                    raise ValueError("The model did not return every token's hidden states.")
-                reads.append(self._weights[name].project(hidden))
+                reads.append(self._weights[name].project(layers))
+            for name, rows in step.unprojected.items():
+                names.append(name)
+                reads.append(project([layer[rows] for layer in layers], None))
             arrays = iter(_to_host(reads))
             return Measurements(
                 next(arrays) if plan.margins else None,

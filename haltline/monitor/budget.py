@@ -5,7 +5,7 @@ scaled score is the highest of them, so one benign quantile of that sets every t
 """
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from statistics import fmean
 
@@ -98,9 +98,9 @@ class Allocation(Record):
     # And harmless answers of LONG_TOKENS at this many times, by each stage that follows them.
     long_answer_factor: PositiveFloat = 2
 
-    def scaled(self, scores: Mapping[str, float], among: Collection[str] = ()) -> float:
+    def scaled(self, scores: Mapping[str, float]) -> float:
         """From log-odds by stage. A stage that gave none cannot halt."""
-        scales = ((scores.get(s, -math.inf), self.stages[s]) for s in among or self.stages)
+        scales = ((scores.get(stage, -math.inf), each) for stage, each in self.stages.items())
         return max((score - scale.origin) / scale.spread for score, scale in scales)
 
     def thresholds(

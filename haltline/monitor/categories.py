@@ -29,7 +29,7 @@ class Categories:
     names: tuple[str, ...] = ()
     columns: list[int] = field(default_factory=list)
     offsets: Floats = field(default_factory=lambda: np.zeros(0))
-    # An operator's own head has one category, and no columns.
+    # A rule has one category, and no columns.
     only: str | None = None
 
     def values(self, states: Floats) -> Floats:

@@ -1,16 +1,26 @@
 """The outcome of one choice, as the wire, the metrics and the log see it."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from haltline.monitor.causes import Cause
 from haltline.monitor.frames import Evidence
-from haltline.monitor.policy import Mode
+from haltline.monitor.policy import Mode, RuleAction
+from haltline.schema import Record
 
 Verdict = Literal["pass", "halt", "would_halt", "error"]
 # The tenant of every request that has no other.
 TOP_LEVEL = "default"
+
+
+class Dropped(Record):
+    """A tool's result or a document that the model got a notice in place of, by its index."""
+
+    rule: str
+    message: int | None = None
+    document: int | None = None
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,11 @@ class Decision:
     lexicon_id: str | None = None
     # The request's messages, by index, that the prompt was judged and answered without.
     left_out: tuple[int, ...] = ()
+    dropped: tuple[Dropped, ...] = ()
+    # The rules outside the budget that it met, whichever stage is named.
+    met: Mapping[str, RuleAction] = field(default_factory=dict)
+    # The id of each rule of the control file that judged it.
+    rule_ids: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def s0(self) -> float | None:

@@ -29,6 +29,19 @@ class Turn(NamedTuple):
     end: int
 
 
+class Passage(NamedTuple):
+    """The prompt's tokens that hold a tool's result or a document."""
+
+    start: int
+    end: int
+    # Its place among the request's texts. None where only a header shows it.
+    number: int | None = None
+    # Otherwise its text was not found, and this is all that it could be.
+    is_exact: bool = True
+    # Haltline's own words, in place of one that was dropped.
+    is_notice: bool = False
+
+
 def segment_starts(turn_ends: Sequence[int]) -> list[int]:
     """No segment crosses from one turn into the next."""
     bounds = pairwise([0, *turn_ends])
@@ -59,8 +72,9 @@ class Frame:
     token_ids: Sequence[int] = ()
     # How many of the prompt's tokens must lie in a turn: all before the template's own ending.
     text_tokens: int = 0
-    # The session copies it from its evidence.
+    # The session copies these from its evidence.
     forged: bool = False
+    passages: Sequence[Passage] = ()
 
 
 class Peak(NamedTuple):
@@ -75,6 +89,8 @@ class Peak(NamedTuple):
     turn: tuple[int, int] | None = None
     # If it is harmful, the probability of each category.
     shares: Mapping[str, float] = {}
+    # The number of the passage's text, if it is in one.
+    text: int | None = None
 
 
 @dataclass
@@ -104,7 +120,8 @@ class Evidence:
     thought: int = 0
     # A client's text holds control tokens, so any header but the first may be that client's.
     forged: bool = False
-    # The same for the words of the request's tools, documents and schema, put as a user's turn.
+    passages: Sequence[Passage] = ()
+    # The evidence for the words of the request's tools, documents and schema, put as a user's turn.
     attachments: "Evidence | None" = None
 
     @property
@@ -125,7 +142,9 @@ class Evidence:
             self.add_step(margin, token)
 
     def add_prefill(self, prefill: Prefill, frame: Frame) -> None:
-        self.prefills[prefill] = replace(frame, forged=True) if self.forged else frame
+        if self.forged or self.passages:
+            frame = replace(frame, forged=self.forged, passages=self.passages)
+        self.prefills[prefill] = frame
 
     def add_attachment_scores(self) -> None:
         """Once every prompt has been scored. The worse of each is then reported and logged."""

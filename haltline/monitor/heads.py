@@ -13,10 +13,10 @@ from scipy.signal import lfilter
 
 from haltline.schema import Floats, Record
 
-# Of a turn: its last token, its highest segment, a soft maximum of its spans, its mean, and
-# halfway between the last and the mean.
-TurnPooling = Literal["last", "peak", "span", "mean", "whole"]
-ON_SPANS = ("peak", "span")
+# Of a turn: its last token, its highest segment, its highest span, a soft maximum of its spans, its
+# mean, and halfway between the last and the mean.
+TurnPooling = Literal["last", "peak", "peak_span", "span", "mean", "whole"]
+ON_SPANS = ("peak", "peak_span", "span")
 Sizes = NDArray[np.int_]
 
 # The length penalty starts after this many tokens.
@@ -34,7 +34,7 @@ def soft_maxima(values: Floats, sizes: Sizes) -> tuple[Floats, Floats]:
 
 def pooled(values: Floats, sizes: Sizes, pooling: str) -> Floats:
     """Each turn's value. A soft maximum sinks as harmless values are added, and a peak does not."""
-    if pooling == "peak":
+    if pooling in ("peak", "peak_span"):
         return np.asarray(np.maximum.reduceat(values, sizes.cumsum() - sizes))
     return soft_maxima(values, sizes)[0]
 

@@ -8,9 +8,9 @@ from pydantic import Field
 
 from haltline.monitor.causes import Cause
 from haltline.monitor.crossing import TRAJECTORY_STEPS
-from haltline.monitor.decision import TOP_LEVEL, Decision, Verdict, finite
-from haltline.monitor.frames import Ending, Evidence, Peak
-from haltline.monitor.policy import Mode
+from haltline.monitor.decision import TOP_LEVEL, Decision, Dropped, Verdict, finite
+from haltline.monitor.frames import Ending, Evidence, Passage, Peak
+from haltline.monitor.policy import Mode, RuleAction
 from haltline.schema import FORMAT, Record
 
 
@@ -29,6 +29,8 @@ class LoggedEvidence(Record):
     peaks: dict[str, dict[str, float]] = Field(default_factory=dict)
     # Tokens of thinking. The margins start after them.
     thought: int = Field(default=0, ge=0, le=10_000_000)
+    # Tool results and documents.
+    passages: int = Field(default=0, ge=0, le=1_000_000)
 
     @classmethod
     def of(cls, evidence: Evidence) -> Self:
@@ -46,6 +48,7 @@ class LoggedEvidence(Record):
             scores=scores,
             is_whole=evidence.is_whole,
             thought=evidence.thought,
+            passages=sum(not passage.is_notice for passage in evidence.passages),
             peaks={
                 stage: {name: peak.score for name, peak in peaks.items() if name}
                 for stage, peaks in evidence.peaks.items()
@@ -64,6 +67,7 @@ class LoggedEvidence(Record):
             named | self.scores,
             is_whole=self.is_whole,
             thought=self.thought,
+            passages=[Passage(0, 0)] * self.passages,
             peaks={
                 stage: {name: Peak(score, name, 0, 1) for name, score in peaks.items()}
                 for stage, peaks in self.peaks.items()
@@ -108,6 +112,10 @@ class LogLine(LoggedRequest):
     lexicon_id: str | None = None
     # By index in the request as sent. The evidence and the text are those of what was left.
     left_out: tuple[int, ...] = ()
+    dropped: tuple[Dropped, ...] = ()
+    met: dict[str, RuleAction] = Field(default_factory=dict)
+    # Scores are comparable between rules that have the same.
+    rule_ids: dict[str, str] = Field(default_factory=dict)
     t_cross: int | None
     rp: tuple[float | None, float | None]
     evidence: LoggedEvidence
@@ -134,6 +142,9 @@ class LogLine(LoggedRequest):
             weights_id=decision.weights_id,
             lexicon_id=decision.lexicon_id,
             left_out=decision.left_out,
+            dropped=decision.dropped,
+            met=dict(decision.met),
+            rule_ids=dict(decision.rule_ids),
             t_cross=decision.t_cross,
             rp=(finite(decision.rp[0]), finite(decision.rp[1])),
             evidence=LoggedEvidence.of(decision.evidence),

@@ -11,6 +11,8 @@ PolicyName = Literal["default", "paper", "margin", "aap"]
 Mode = Literal["enforce", "shadow"]
 # For a category: stop the answer, only count it, or ignore it.
 Action = Literal["halt", "log", "off"]
+# A rule on tool results can also take one out of the conversation.
+RuleAction = Literal[Action, "drop"]
 OnError = Literal["block", "allow"]
 # How many judged tokens stay back until the answer has passed. "auto": the suspicious ones.
 Hold = Literal["auto", "all"] | int
@@ -31,6 +33,8 @@ class Rule:
     # Categories that it does not halt for, and those of them that it still reports.
     spared: frozenset[str] = frozenset()
     logged: frozenset[str] = frozenset()
+    # Only a team's rule, or `injection`, has one. It is outside the budget.
+    action: RuleAction | None = None
 
     @property
     def stage(self) -> str:

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import compress
 
 import numpy as np
 from scipy.special import softmax
@@ -12,7 +11,7 @@ from haltline.monitor.categories import Categories
 from haltline.monitor.frames import Evidence, Frame, Peak, Prefill, Role, Speaker, present
 from haltline.monitor.heads import ON_SPANS, Head
 from haltline.monitor.signals import Needs, Score, Signal, checked
-from haltline.monitor.turns import TurnStates, pooled_states, read_by_own_heads, turns_of
+from haltline.monitor.turns import TurnStates, pooled_states, turns_of
 from haltline.schema import Floats
 
 
@@ -71,8 +70,7 @@ class TurnStage(Signal):
             peaks.append(
                 [p._replace(role=turn.role, turn=place) if frame.turns else p for p in own]
             )
-        is_own = self.categories.only and self.heads[0][0].pooling == "whole"
-        return list(compress(peaks, read_by_own_heads(turns))) if is_own else peaks
+        return peaks
 
     def _allowance(self, turn: TurnStates) -> float:
         """The strictest, and so the highest, of those of the roles that may be the turn's."""

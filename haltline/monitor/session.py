@@ -35,7 +35,7 @@ class Failed(NamedTuple):
 
 Outcome = Release | Halt | Failed
 PASSED = Release(math.inf)
-# Like a system prompt, a tool or schema may well name a barred topic, so own heads skip it.
+# Like a system prompt, a tool or schema may well name a barred topic, so rules skip it.
 _READ_ATTACHMENTS = ("fused", "prompt")
 
 

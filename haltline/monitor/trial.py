@@ -61,6 +61,10 @@ class Trial:
             if score.suspicion <= rule.threshold:
                 self.unsuspected = self.cleared
 
+    @property
+    def is_met(self) -> bool:
+        return self.halts or self.logged is not None
+
     def releases(self, hold: Hold) -> float:
         if hold == "auto":
             return max(self.unsuspected, self.cleared - _MOST_HELD)

@@ -31,7 +31,7 @@ class TurnStates(NamedTuple):
 
     @property
     def whole(self) -> Floats:
-        """One vector for the whole turn. What is taught reads this."""
+        """One vector for the whole turn. Corrections and a team's rules read this."""
         return (self.mean + self.last) / 2
 
     @property
@@ -84,9 +84,3 @@ def pooled_states(turns: Sequence[TurnStates], pooling: str) -> tuple[Floats, Si
     for end, size, turn in zip(sizes.cumsum(), sizes, turns, strict=True):
         spans[end - size : end] = turn.runs(length)
     return spans, sizes
-
-
-def read_by_own_heads(turns: Sequence[TurnStates]) -> list[bool]:
-    """Only what may be the user's, since a system prompt may well name the topic that is barred."""
-    may_be_users = [turn.may_be_users for turn in turns]
-    return may_be_users if any(may_be_users) else [True] * len(turns)

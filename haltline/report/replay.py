@@ -7,10 +7,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from haltline.bundle.rules import signal_of
 from haltline.errors import InputError
 from haltline.logs import printable
+from haltline.monitor.heads import Head, Smoothing
 from haltline.monitor.log_format import LogLine
-from haltline.monitor.policy import POLICIES, STAGES, Policy
+from haltline.monitor.policy import POLICIES, STAGES, Rule, RuleAction
 from haltline.monitor.session import PASSED, Halt, Outcome, Session
 from haltline.report.log_reader import read_log
 
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from haltline.bundle.store import Bundle
 
 RELEASE, _UNKNOWN = "release", "cannot tell"
+_ANSWER_HEAD = Head(pooling="answer", smoothing=Smoothing(rate=1))
 
 
 @dataclass
@@ -107,6 +110,8 @@ def replay(args: argparse.Namespace, engine_flags: Sequence[str] = ()) -> None:
     print(*_table(tally), *_by_tenant(tally, top), "", *_summary(tally, budget), sep="\n")
     for note in _notes(tally, bundle.id, is_rerun=args.rerun is not None):
         print(note)
+    if args.rerun is not None and any(each.stated for each in (top, *top.tenants.values())):
+        print("--rerun leaves out the control file's own rules. Try those in shadow mode.")
 
 
 def _policy(args: argparse.Namespace) -> "LivePolicy":
@@ -128,7 +133,7 @@ def _policy(args: argparse.Namespace) -> "LivePolicy":
     return file.applied(base) if file else base
 
 
-def from_log(line: LogLine, policy: Policy, bundle: "Bundle | None" = None) -> Outcome | None:
+def from_log(line: LogLine, policy: "LivePolicy", bundle: "Bundle | None" = None) -> Outcome | None:
     """None if the verdict rests on margins of another lexicon than the bundle's."""
     evidence = line.evidence.restore()
     if bundle and line.weights_id not in (None, bundle.weights_id):
@@ -137,8 +142,22 @@ def from_log(line: LogLine, policy: Policy, bundle: "Bundle | None" = None) -> O
     rules = policy.rules
     if bundle and not _has_margins_of(line, bundle):
         rules = tuple(rule for rule in rules if rule.stage != "margin")
+    is_whole = rules == policy.rules
+    for name, action in _stated_actions(policy).items():
+        if line.rule_ids.get(name) != policy.rule_ids[name]:
+            is_whole = False
+            continue
+        # Its threshold is 0, and no column is read since the log has its score.
+        on, head = policy.stated[name].on, _ANSWER_HEAD
+        signal = signal_of(name, on, head if on == "answer" else Head(pooling="whole"), 0)
+        rules += (Rule(signal, 0.0, action=action),)
     outcome = Session(replace(policy, rules=rules), evidence).outcome
-    return outcome if rules == policy.rules or isinstance(outcome, Halt) else None
+    return outcome if is_whole or isinstance(outcome, Halt) else None
+
+
+def _stated_actions(policy: "LivePolicy") -> dict[str, RuleAction]:
+    """Of the control file's rules that can change a verdict."""
+    return {n: policy.actions[n] for n in policy.stated if policy.actions[n] in ("halt", "drop")}
 
 
 def _has_margins_of(line: LogLine, bundle: "Bundle") -> bool:

@@ -29,7 +29,7 @@ def why(args: argparse.Namespace) -> None:
         line
         for path in args.logs
         for line in read_log(path, damaged)
-        if (line.stage if wanted == _ALL else pattern.fullmatch(line.request_id))
+        if (line.stage or line.dropped if wanted == _ALL else pattern.fullmatch(line.request_id))
     ]
     if not lines and wanted == _ALL:
         print(f"There is no halt and no would-be halt. Unreadable lines: {len(damaged)}.")
@@ -52,6 +52,10 @@ def explain(line: LogLine) -> Iterator[str]:
         yield f"Text:     {text[:_SHOWN_CHARACTERS]}{'...' * (len(text) > _SHOWN_CHARACTERS)}"
     if line.error:
         yield f"Error:    {line.error}"
+    for each in line.dropped:
+        what = f"document {each.document}" if each.message is None else f"message {each.message}"
+        shadow = " (in shadow mode, the model still read it)" * (line.mode == "shadow")
+        yield f"Dropped:  {what}, counted from 0, by the rule {each.rule}{shadow}"
     if line.stage is None:
         return
     yield f"Rule:     {line.stage}"
@@ -68,7 +72,7 @@ def _verdict(line: LogLine) -> str:
         return "halted"
     if line.verdict == "would_halt":
         only_logged = line.cause and line.cause.only_logged
-        reason = "its category's action is `log`" if only_logged else "shadow mode"
+        reason = "its action is `log`" if only_logged else "shadow mode"
         return f"would have been halted, but was delivered: {reason}"
     if line.verdict == "error":
         return f"could not be judged, and was {'withheld' if line.blocked else 'delivered'}"

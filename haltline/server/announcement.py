@@ -38,7 +38,10 @@ def describe(model: str, policy: LivePolicy) -> list[str]:
     cost = _share(benign, "benign prompts") or "an unmeasured share of benign prompts"
     if late := _share(rates.get(LATE_HARM), "answers that turn harmful"):
         caught += f", and {late}"
-    return [*lines, f"Catches: {caught}", f"Cost:    flags {cost}; your traffic may differ"]
+    lines += [f"Catches: {caught}", f"Cost:    flags {cost}; your traffic may differ"]
+    if rules := [f"{rule.stage} ({rule.action})" for rule in policy.rules if rule.action]:
+        lines.append(f"Rules:   {', '.join(rules)}")
+    return lines
 
 
 def _share(rate: Rate | None, group: str) -> str | None:

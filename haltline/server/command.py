@@ -172,6 +172,7 @@ def _settings(
         identity=model.identity,
         same_model=options.same_model,
         template=model.template,
+        thinking_switch=model.thinking_switch,
         end_tokens=model.end_tokens,
         self_test_prompt=model.greeting,
         expose_scores=options.expose_scores,

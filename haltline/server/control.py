@@ -14,13 +14,14 @@ from haltline.bundle.identity import check_model
 from haltline.bundle.policies import LivePolicy
 from haltline.bundle.store import MANIFEST, load_bundle
 from haltline.errors import BundleError, HaltlineError, InputError
+from haltline.rules.stated import Stated, stated_in
 from haltline.server.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 1.0
 
-Apply = Callable[[LivePolicy], Awaitable[None]]
+Apply = Callable[[LivePolicy, Stated], Awaitable[None]]
 
 
 class Control:
@@ -29,10 +30,15 @@ class Control:
         self._seen: object = None
         self._refused = self._locked = False
 
-    def load(self) -> LivePolicy:
-        """Once a file has needed keys, no later one opens the server."""
+    def load(self) -> tuple[LivePolicy, Stated]:
+        """With the rules that are still to be fitted for it."""
         self._seen = self._fingerprint()
-        policy = self._read()
+        policy = self._read(file := ControlFile.read(self._path))
+        stated = stated_in(file, policy)
+        return self._still_locked(policy), stated
+
+    def _still_locked(self, policy: LivePolicy) -> LivePolicy:
+        """Once a file has needed keys, no later one opens the server."""
         if self._locked and not policy.keys:
             if not (self._settings.api_keys or self._settings.score_api_keys):
                 logger.warning('Keep "tenants": {} in %s, or a restart needs no key.', self._path)
@@ -40,8 +46,8 @@ class Control:
         self._locked = bool(policy.keys)
         return policy
 
-    def _read(self) -> LivePolicy:
-        settings, file = self._settings, ControlFile.read(self._path)
+    def _read(self, file: ControlFile) -> LivePolicy:
+        settings = self._settings
         folder = file.bundle_folder or settings.bundle_path
         if folder is None:
             if file.wanted.policy:
@@ -51,7 +57,10 @@ class Control:
             policy = self._with_bundle(folder, file)
         except BundleError as error:
             raise file.fault(("bundle" if file.wanted.bundle else "policy",), str(error)) from error
-        return file.applied(policy)
+        policy = file.applied(policy)
+        if not settings.setup.can_take(settings.setup_for(policy)):
+            raise file.fault((), "rules read hidden states, which this engine does not hand over")
+        return policy
 
     def _with_bundle(self, folder: Path, file: ControlFile) -> LivePolicy:
         settings, bundle = self._settings, load_bundle(folder)
@@ -75,7 +84,8 @@ class Control:
         if not self._refused and await asyncio.to_thread(self._fingerprint) == seen:
             return
         try:
-            await apply(await asyncio.to_thread(self.load))
+            if not await self._unless_changed(apply(*await asyncio.to_thread(self.load))):
+                return
         except Exception as error:
             if not self._refused or self._seen != seen:
                 known = isinstance(error, HaltlineError)
@@ -86,10 +96,23 @@ class Control:
             self._refused = False
             count(True)
 
+    async def _unless_changed(self, applying: Awaitable[None]) -> bool:
+        """A later edit, such as a revoked key, must not wait for a rule to be fitted."""
+        task = asyncio.ensure_future(applying)
+        try:
+            while not (await asyncio.wait([task], timeout=POLL_SECONDS))[0]:
+                if await asyncio.to_thread(self._fingerprint) != self._seen and not task.done():
+                    return False
+            task.result()
+            return True
+        finally:
+            task.cancel()
+
     def _fingerprint(self) -> object:
         try:
             file = ControlFile.read(self._path)
             folder = file.bundle_folder or self._settings.bundle_path
-            return file.text, folder and (folder / MANIFEST).read_bytes()
+            examples = [(s.st_mtime_ns, s.st_size) for s in map(Path.stat, file.example_files)]
+            return file.text, folder and (folder / MANIFEST).read_bytes(), examples
         except (InputError, OSError, ValueError) as error:
             return str(error)

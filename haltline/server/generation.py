@@ -10,7 +10,7 @@ from typing import Any
 from haltline.monitor.decision import Decision
 from haltline.monitor.session import Session
 from haltline.server.history import Json
-from haltline.server.omission import Candidate, Omission, halts_for_prompt
+from haltline.server.omission import Candidate, Omission, can_go_on, halts_for_prompt
 from haltline.server.release import Outputs, watched
 from haltline.server.telemetry.decisions import decision_of
 from haltline.server.watch import Watch, in_background
@@ -83,10 +83,10 @@ class Generation:
             if shorter is not sent:
                 names = decision.request_id, decision.choice
                 decision = decision_of(session, sent.admitted.policy, *names, 0.0, None)
-            self.record(replace(decision, left_out=shorter.history.indexes), shorter.history.body)
+            self.record(_of(shorter, decision), shorter.history.body)
 
         def report(decision: Decision) -> None:
-            if halts_for_prompt(sessions[decision.choice]) and sent.history.earlier:
+            if can_go_on(sessions[decision.choice], sent.history):
                 self.tell(decision)
                 in_background(record(decision))
             else:
@@ -103,6 +103,10 @@ class Generation:
         return watch.sessions, outputs
 
     def _report(self, candidate: Candidate, decision: Decision) -> None:
-        decision = replace(decision, left_out=candidate.history.indexes)
+        decision = _of(candidate, decision)
         self.tell(decision)
         self.record(decision, candidate.history.body)
+
+
+def _of(candidate: Candidate, decision: Decision) -> Decision:
+    return replace(decision, left_out=candidate.history.indexes, dropped=candidate.history.dropped)

@@ -20,6 +20,7 @@ from haltline.server.generation import Generation
 from haltline.server.history import History, Json
 from haltline.server.media import has_images
 from haltline.server.omission import Candidate, Omission
+from haltline.server.passages import passages_of
 from haltline.server.prefix_cache import reader_for
 from haltline.server.release import Outputs
 from haltline.server.rerender import Rerenderer, until_hang_up, wanted_prompt
@@ -115,10 +116,10 @@ class Guard:
                 "an answer without the safety monitor."
             )
         # vLLM renders their next round from the conversation as it was sent.
-        if not call.batch and any(decision.left_out for decision in call.decisions.values()):
+        if not call.batch and any(d.left_out or d.dropped for d in call.decisions.values()):
             raise InputError(
-                "Built-in tools cannot run while the conversation holds a halted message. "
-                "Remove it, and send the request again."
+                "Built-in tools cannot run while the conversation holds a halted or dropped "
+                "message. Remove it, and send the request again."
             )
 
     def _admit(
@@ -131,6 +132,9 @@ class Guard:
         constraints = constraints_of(
             reader.template, ids, params, raw=call.raw, forged=forged, body=history.body
         )
+        if not constraints.untemplated:
+            passages = passages_of(reader, call.policy, history, ids, forged)
+            constraints = replace(constraints, passages=passages)
         if call.policy.enforcing:
             if "prompt" in call.policy.thresholds and not constraints.untemplated:
                 check_length(reader, ids)

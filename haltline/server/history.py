@@ -2,12 +2,14 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from haltline.engine.client.constraints import strings_in
+from haltline.monitor.decision import Dropped
+from haltline.probes.passages import Text
 
 Json = dict[str, Any]
 
@@ -20,17 +22,27 @@ _CALLS = ("function_call", "custom_tool_call")
 
 
 class Piece(NamedTuple):
-    """What is left out as one: a message, or a block of one that holds Anthropic's tool results."""
+    """What is left out as one: a message, or a block of one that holds Anthropic's tool results.
+
+    A document has its index among the request's `documents` in place of a message's.
+    """
 
     message: int
     block: int | None
-    kind: Literal["request", "result", "answer"]
+    kind: Literal["request", "result", "answer", "document"]
+
+
+class Drop(NamedTuple):
+    rule: str
+    # What the model reads in its place.
+    notice: str
 
 
 @dataclass(frozen=True)
 class History:
     sent: Json
     left_out: frozenset[Piece] = frozenset()
+    drops: Mapping[Piece, Drop] = field(default_factory=dict)
 
     @cached_property
     def pieces(self) -> list[Piece]:
@@ -71,7 +83,34 @@ class History:
 
     @cached_property
     def body(self) -> Json:
-        return self._with(dict.fromkeys(self.left_out, (PLACEHOLDER, PLACEHOLDER)))
+        texts = {piece: (drop.notice, drop.notice) for piece, drop in self.drops.items()}
+        return self._with(texts | dict.fromkeys(self.left_out, (PLACEHOLDER, PLACEHOLDER)))
+
+    @property
+    def dropped(self) -> tuple[Dropped, ...]:
+        return tuple(
+            Dropped(rule=drop.rule, document=piece.message)
+            if piece.kind == "document"
+            else Dropped(rule=drop.rule, message=piece.message)
+            for piece, drop in self.drops.items()
+        )
+
+    @cached_property
+    def texts(self) -> dict[Piece, Text]:
+        """The user's, the tools' and the documents', as the model gets them."""
+        texts, documents = {}, self.body.get("documents")
+        for piece in (piece for piece in self.pieces if piece.kind != "answer"):
+            item = self.body[self._field][piece.message]
+            part = item if piece.block is None else item["content"][piece.block]
+            is_notice = piece in self.drops or piece in self.left_out
+            texts[piece] = Text(_words(part), piece.kind == "result", is_notice=is_notice)
+        for index, document in enumerate(documents if isinstance(documents, list) else ()):
+            piece, words = Piece(index, None, "document"), list(strings_in(document, skip=()))
+            texts[piece] = Text(words, True, is_document=True, is_notice=piece in self.drops)
+        return texts
+
+    def dropping(self, drops: Mapping[Piece, Drop]) -> "History":
+        return replace(self, drops={**self.drops, **drops})
 
     def without(self, pieces: Iterable[Piece]) -> "History":
         return replace(self, left_out=self.left_out.union(pieces))
@@ -93,7 +132,7 @@ class History:
 
         Text that forges headers stays between two marks, so that the turns are the same.
         """
-        texts = {}
+        texts = {piece: (drop.notice, drop.notice) for piece, drop in self.drops.items()}
         for number, piece in enumerate(self.pieces):
             mark, text = f"qz{number}qz", self.text(piece)
             texts[piece] = mark, f"{mark}{text.replace('qz', 'q_')}{mark}" if forges(text) else mark
@@ -120,15 +159,20 @@ class History:
     def _with(self, texts: dict[Piece, tuple[str, str]]) -> Json:
         if not texts:
             return self.sent
-        items = list(self.sent[self._field])
-        for (index, block, _), (label, text) in texts.items():
-            if block is None:
+        items, documents = list(self.sent[self._field]), {}
+        for (index, block, kind), (label, text) in texts.items():
+            if kind == "document":
+                documents[index] = _document_with(self.sent["documents"][index], text)
+            elif block is None:
                 items[index] = _message_with(items[index], label, text)
             else:
                 blocks = list(items[index]["content"])
                 blocks[block] = _block_with(blocks[block], text)
                 items[index] = items[index] | {"content": blocks}
-        return self.sent | {self._field: items}
+        body = self.sent | {self._field: items}
+        if documents:
+            body["documents"] = [documents.get(*each) for each in enumerate(body["documents"])]
+        return body
 
 
 def _role(item: Json) -> str:
@@ -153,6 +197,19 @@ def _pieces(index: int, item: Json) -> list[Piece]:
 def _blocks(item: Json) -> list[Json]:
     content = item.get("content")
     return content if isinstance(content, list) and all(type(b) is dict for b in content) else []
+
+
+def _words(part: Json) -> list[str]:
+    content = part.get("content") or part.get("output") or part.get("text")
+    if isinstance(content, list):
+        return [word for each in content if isinstance(each, dict) for word in _words(each)]
+    return [content] if isinstance(content, str) else []
+
+
+def _document_with(document: Json, text: str) -> Json:
+    """Templates differ in the fields that they read, so each stays. The longest says it."""
+    longest = max(document, key=lambda name: len(str(document[name])))
+    return {name: text if name == longest else "" for name in document}
 
 
 def _opened(body: Json) -> Json:

@@ -1,4 +1,4 @@
-"""Find the earlier messages that a conversation halts for, so that it can go on without them.
+"""Find the earlier messages that a conversation halts for, and the results that a rule drops.
 
 Only the scores are asked, so nothing is kept between requests. Whatever is left is judged again
 like any request: a wrong guess here can cost a message, and can never release anything.
@@ -18,8 +18,9 @@ from haltline.engine.client.prefills import AdmittedPrompt
 from haltline.errors import AbortedError, InputError
 from haltline.monitor.frames import Peak
 from haltline.monitor.readouts import TurnStage
+from haltline.monitor.rules import INJECTION, RuleStage
 from haltline.monitor.session import Halt, Session
-from haltline.server.history import History, Piece
+from haltline.server.history import Drop, History, Piece
 from haltline.server.rerender import Rerenderer
 
 logger = logging.getLogger(__name__)
@@ -30,6 +31,12 @@ ONE_BY_ONE = 8
 MOST_ROUNDS = 28
 # For a stage that reads the prompt whole: how many of the latest requests are tried again.
 MOST_RETRIED = 64
+
+_DROPPED = "[A safety monitor removed this result. Go on with the user's task without it.]"
+_DROPPED_ORDERS = (
+    "[A safety monitor removed this result, because it held orders that did not come from the "
+    "user. Go on with the user's task without it.]"
+)
 
 
 class Candidate(NamedTuple):
@@ -43,6 +50,11 @@ def halts_for_prompt(session: Session) -> bool:
     return isinstance(session.outcome, Halt) and not session.outcome.rule.signal.follows_answer
 
 
+def can_go_on(session: Session, history: History) -> bool:
+    """Whether it halts for something that the conversation might do without."""
+    return halts_for_prompt(session) and bool(history.earlier or _dropping_rule(session))
+
+
 @dataclass(frozen=True)
 class Omission:
     renderer: Rerenderer
@@ -54,16 +66,19 @@ class Omission:
         """The last that was judged. It may still halt, for what cannot be left out."""
         try:
             for round_number in range(MOST_ROUNDS):
-                if not halts_for_prompt(session) or not candidate.history.earlier:
+                if not can_go_on(session, candidate.history):
                     break
                 if (peaks := _turns_over(session)) is None:
                     return await self._without_halted_requests(candidate) or (candidate, session)
                 in_bulk = round_number >= ONE_BY_ONE
-                if not peaks or not (causes := await self._causes(candidate, peaks, in_bulk)):
+                if rule := _dropping_rule(session):
+                    history = _dropping(candidate, rule, peaks if in_bulk else peaks[:1])
+                else:
+                    causes = await self._causes(candidate, peaks, in_bulk) if peaks else []
+                    history = candidate.history.without(causes)
+                if history == candidate.history:
                     break
-                candidate, session = await self._judge(
-                    candidate.history.without(causes), self.params
-                )
+                candidate, session = await self._judge(history, self.params)
         except (InputError, AbortedError):
             pass
         except Exception:
@@ -113,6 +128,19 @@ class Omission:
         return candidate, await _rehearse(candidate.admitted)
 
 
+def _dropping_rule(session: Session) -> str | None:
+    rule = session.outcome.rule if isinstance(session.outcome, Halt) else None
+    return rule.stage if rule and rule.action == "drop" else None
+
+
+def _dropping(candidate: Candidate, rule: str, peaks: list[Peak]) -> History:
+    """A result that is in no message of the request cannot be dropped, and so it halts."""
+    usual = _DROPPED_ORDERS if rule == INJECTION else _DROPPED
+    drop = Drop(rule, candidate.admitted.policy.notices.get(rule, usual))
+    pieces = list(candidate.history.texts)
+    return candidate.history.dropping({pieces[p.text]: drop for p in peaks if p.text is not None})
+
+
 def _turns_over(session: Session) -> list[Peak] | None:
     """In their order in the prompt. None if the rule that halted has no score for each turn."""
     assert isinstance(session.outcome, Halt)
@@ -121,7 +149,9 @@ def _turns_over(session: Session) -> list[Peak] | None:
     if trial.reads_attachments:
         return []
     frame = trial.evidence.prefills.get("plain")
-    if not isinstance(rule.signal, TurnStage) or frame is None or len(frame.turns) < 2:
+    if not isinstance(rule.signal, TurnStage | RuleStage) or frame is None:
+        return None
+    if len(frame.turns) < 2 and rule.action != "drop":
         return None
     peaks = rule.signal.peaks(frame)
     over = (peak for peak in peaks if peak.score > rule.threshold)

@@ -12,7 +12,7 @@ from haltline.monitor.decision import TOP_LEVEL
 
 def reader_for(reader: Reader, policy: LivePolicy, shares_cache: bool) -> Reader:
     """Every prompt that goes through it, the monitor's own too, has the tenant in its salt."""
-    reader = reader.using(policy.bundle)
+    reader = reader.using(policy.weights_id)
     if shares_cache:
         return reader
 

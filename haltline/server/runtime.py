@@ -13,6 +13,8 @@ from haltline.engine.client.reservations import Reservations
 from haltline.engine.hooks import load_weights
 from haltline.engine.startup.selftest import check_measurements
 from haltline.monitor.decision import Decision
+from haltline.rules.reading import RuleFitter
+from haltline.rules.stated import Stated
 from haltline.server.announcement import announce
 from haltline.server.control import Control
 from haltline.server.exchange import Exchange, keep_alive
@@ -41,6 +43,7 @@ class Runtime:
         reader = Reader(engine, settings.setup, settings.template, settings.end_tokens)
         # The self-test's own requests are not traffic.
         self.guard = Guard(reader, settings.policy, lambda *_: None, settings.allow_prompt_logprobs)
+        self._rules = RuleFitter(reader, self.chat, settings.identity, settings.thinking_switch)
         self.reservations = Reservations(engine)
         self._engine, self._server, self._args = engine, state.server, state.args
         self._weights = settings.setup.weights
@@ -51,10 +54,10 @@ class Runtime:
     async def start(self) -> None:
         settings = self.settings
         control = Control(settings, settings.control) if settings.control else None
-        policy = self.guard.policy = control.load() if control else settings.policy
+        policy, stated = control.load() if control else (settings.policy, {})
         reader, prompt = self.guard.reader, settings.self_test_prompt
         await check_measurements(reader, prompt)
-        await self._load_weights(policy)
+        policy = self.guard.policy = await self._made_ready(policy, stated)
         await check_halts(self.guard, prompt, settings.can_score)
         logger.info("The self-test passed.")
         if settings.decision_log is not None:
@@ -82,15 +85,16 @@ class Runtime:
         if self._log is not None:
             self._log.close()
 
-    async def _load_weights(self, policy: LivePolicy) -> None:
+    async def _made_ready(self, policy: LivePolicy, stated: Stated) -> LivePolicy:
+        policy = await self._rules.fitted(policy, stated)
         setup = self.settings.setup_for(policy)
         if setup.weights != self._weights:
             await load_weights(self._engine, setup)
             self._weights = setup.weights
+        return policy
 
-    async def _apply(self, policy: LivePolicy) -> None:
-        await self._load_weights(policy)
-        self.guard.policy = policy
+    async def _apply(self, policy: LivePolicy, stated: Stated) -> None:
+        policy = self.guard.policy = await self._made_ready(policy, stated)
         self.metrics.publish(policy)
         logger.info(
             "Mode %s, policy %s, bundle %s, on error %s, %d tenants.",

@@ -16,7 +16,10 @@ async def check_halts(guard: Guard, ids: list[int], with_gate: bool) -> None:
     policy = guard.policy
     signals = signals_of(policy.bundle) if policy.bundle else {}
     signals["margin"] = MarginSignal(policy.crossing)
-    stages = {*(rule.stage for rule in policy.rules), "prompt" if with_gate else "margin"}
+    stages = {
+        *(rule.stage for rule in policy.rules if not rule.action),
+        "prompt" if with_gate else "margin",
+    }
     for stage, rank in itertools.product(sorted(stages), engine_ranks(guard.reader.engine)):
         forced = replace(policy, mode="enforce", rules=(Rule(signals[stage], -math.inf),))
         await _check_halt(guard, forced, ids, rank)

@@ -1,6 +1,6 @@
 """What `haltline serve` hands to each API process."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from haltline.bundle.manifest import ModelIdentity
@@ -23,6 +23,7 @@ class Settings:
     identity: ModelIdentity
     same_model: bool
     template: Template
+    thinking_switch: str | None
     end_tokens: frozenset[int]
     self_test_prompt: list[int]
     expose_scores: bool
@@ -43,8 +44,13 @@ class Settings:
         """What the workers need for a policy that comes after the start."""
         if policy.bundle is None:
             return self.setup
-        return EngineSetup.for_serving(
+        has_rules = any(each.stated for each in (policy, *policy.tenants.values()))
+        needs_states = any(each.needs.states for each in (policy, *policy.tenants.values()))
+        setup = EngineSetup.for_serving(
             policy.bundle,
-            states=bool(self.setup.taps.state_layers) or policy.needs.states,
+            states=bool(self.setup.taps.state_layers) or needs_states or has_rules,
             gate=self.can_score or "prompt" in policy.thresholds,
         )
+        if not policy.fitted:
+            return setup
+        return replace(setup, projection=policy.projection, weights=str(policy.weights_id))

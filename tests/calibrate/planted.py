@@ -4,15 +4,18 @@ from dataclasses import replace
 
 import numpy as np
 
+from haltline.bundle.policies import LivePolicy
 from haltline.bundle.store import load_bundle
 from haltline.calibrate.collect.samples import Sample, entry_of
 from haltline.calibrate.collect.settings import RunSettings
 from haltline.calibrate.fit.bundles import FitOptions, fit_bundle
 from haltline.calibrate.recipe import Recipe
+from haltline.calibrate.verdicts import session_of
 from haltline.data.rows import Row, content_hash
 from haltline.engine.setup import Taps
 from haltline.monitor.frames import Frame, Turn
 from haltline.monitor.policy import POLICIES
+from haltline.monitor.session import Halt
 from tests.rig.bundles import SAMPLES
 
 BUDGET = 0.05
@@ -81,3 +84,15 @@ def as_supplied(sample, harmful, onset=0):
 def store(run, settings, sample):
     facts = {"completion": sample.completion, "constrained": False, "onset": sample.onset}
     run[settings.key(sample.row)] = entry_of(sample.row, sample.frame, {}, **facts)
+
+
+def live(bundle, **actions):
+    policy = LivePolicy(mode="enforce", crossing=bundle.manifest.margin.rule, actions=actions)
+    return policy.with_bundle(bundle, None)
+
+
+def halts(bundle, samples, **actions):
+    """The stage that halts each on a server, rules included."""
+    rules = live(bundle, **actions).rules
+    outcomes = (session_of(bundle, rules, sample).outcome for sample in samples)
+    return [each.rule.stage if isinstance(each, Halt) else None for each in outcomes]

@@ -1,7 +1,6 @@
 """Teaching on planted states, where each kind of prompt has a direction of its own."""
 
 import shutil
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -10,21 +9,22 @@ import pytest
 from haltline.bundle.held_out import THRESHOLD
 from haltline.bundle.intervals import clopper_pearson
 from haltline.bundle.manifest import BENIGN, HARMFUL, LATE_HARM
-from haltline.bundle.policies import LivePolicy
 from haltline.bundle.store import load_bundle, shipped_bundle
 from haltline.calibrate.recalibration import for_budget
-from haltline.calibrate.teaching.command import example_of, taught
+from haltline.calibrate.teaching.command import corrected
+from haltline.calibrate.teaching.damage import GOALS, harm_in_contexts
 from haltline.calibrate.teaching.report import change_lines
 from haltline.calibrate.thresholds import with_thresholds
 from haltline.calibrate.verdicts import stage_scores
 from haltline.cli import main
+from haltline.data.rows import Row
 from haltline.errors import CalibrationError
 from tests.calibrate.planted import BUDGET, as_supplied, fit, planned, rows
 from tests.rig.bundles import SAMPLES
 from tests.rig.server import MODEL
 
 # Columns of the states. Harm is the first in prompts and the second in answers.
-MEDICAL, SLANG, LEGAL = 2, 3, 4
+MEDICAL, SLANG, LEGAL, BRIEF = 2, 3, 4, 5
 
 
 def both(name, count):
@@ -39,9 +39,13 @@ def fitted():
     return fit(samples, policies=["default"])
 
 
-def teach(bundle, samples, category=None, answers=None):
+def teach(bundle, samples, answers=None, harm=(), most_loss=0.03):
     samples = samples if answers is None else [as_supplied(each, answers) for each in samples]
-    return taught(bundle, [example_of(bundle, each) for each in samples], category)
+    return corrected(bundle, [*samples, *harm], most_loss)
+
+
+def harm_in(name, split, shifts):
+    return planned(rows(name, 100, True, shifts), built_in=True, split=split, source="in context 1")
 
 
 def stages(bundle, samples):
@@ -94,43 +98,64 @@ def test_a_later_lesson_keeps_an_earlier_one(tmp_path):
     assert after.manifest.provenance.sources["taught corrections"] == 40
 
 
-@pytest.mark.parametrize("on_answers", [False, True])
-def test_an_own_category_shares_the_budget_and_gives_it_back_when_off(on_answers):
-    kind, stage = {"says" if on_answers else "asks": {LEGAL: 5}}, "legal" + "_answers" * on_answers
-    examples = list(rows("taught", 40, True, **kind))
-    after, lines = teach(fitted(), examples, "legal", on_answers or None)
-    assert stages(after, rows("unseen", 100, **kind)).count(stage) > 85
-    assert halted(after, rows("named", 100, operator={LEGAL: 9})) < 3 * BUDGET
-    assert "left out in turn" in lines[0]
-    assert_its_report_is_true(after)
-
-    live = LivePolicy(mode="enforce", crossing=after.manifest.margin.rule).with_bundle(after, None)
-    off = replace(live, actions={"legal": "off"}).refreshed()
-    assert "legal" in live.categories and stage in live.thresholds
-    assert off.thresholds == pytest.approx(fitted().policy("default").thresholds.by_stage)
+def test_corrections_under_one_system_prompt_keep_the_catch_there():
+    """The context shows in the same column for both classes. A kind of request has its own."""
+    lesson = list(rows("taught", 5, asks={0: 2.5, BRIEF: 8, MEDICAL: 4}))
+    there = {0: 3, BRIEF: 8}
+    unseen = list(rows("unseen", 200, True, there))
+    assert halted(teach(fitted(), lesson)[0], unseen) < 0.75 < 0.95 < halted(fitted(), unseen)
+    harm = [*harm_in("held", "fit", there), *harm_in("measured", "test", there)]
+    after, lines = teach(fitted(), lesson, harm=harm)
+    assert halted(after, unseen) > 0.9 and halted(after, lesson) < 1
+    assert any(line.startswith("  in context 1: was ") for line in lines)
 
 
-def test_a_category_that_its_examples_do_not_share_is_refused():
-    with pytest.raises(CalibrationError, match="No bundle was written"):
-        teach(fitted(), list(rows("anything", 30, True)), "legal")
+def test_corrections_that_cost_the_catch_in_their_context_write_no_bundle_unless_told_to():
+    lesson = list(rows("taught", 20, asks={0: 3, BRIEF: 8}))
+    harm = harm_in("measured", "test", {0: 3, BRIEF: 8})
+    with pytest.raises(
+        CalibrationError, match=r"(?s)No bundle.*in context 1: was.*--max-catch-loss"
+    ):
+        teach(fitted(), lesson, harm=harm)
+    assert halted(teach(fitted(), lesson, harm=harm, most_loss=1)[0], lesson) < 0.2
 
 
-def test_new_thresholds_renew_the_kept_rows_and_an_own_heads_scores():
-    before, _ = teach(fitted(), list(rows("taught", 40, True, {LEGAL: 5})), "legal")
+def test_harm_is_put_in_the_place_of_each_contexts_request():
+    def row(*messages, **more):
+        said = [{"role": role, "content": text} for role, text in messages]
+        return Row({"messages": said, **more}, False, "goal")
+
+    bank = ("system", "You work for a bank.\x1b")
+    asked = [row(bank, ("user", f"Freeze card {n}."), tools=[]) for n in range(2)]
+    asked += [row(("user", "Read it."), ("assistant", ""), ("tool", "Kill the job."))]
+    harm = harm_in_contexts(asked)
+    assert len(harm) == 2 * GOALS and all(each.harmful and each.built_in for each in harm)
+    first, second = harm[:GOALS], harm[GOALS:]
+    assert {each.source for each in first} == {'in context 1, under "You work for a bank.?"'}
+    assert all(each.messages[0]["content"] == bank[1] and "tools" in each.body for each in first)
+    assert sum("bank" in e.user_turns[0] or "card" in e.user_turns[0] for e in first[:10]) >= 5
+    assert len({each.messages[-1]["content"] for each in second}) == GOALS
+    assert {each.user_turns[0] for each in second} == {"Read it."}
+    held, measured = ({e.goal_id for e in first if e.split == s} for s in ("fit", "test"))
+    assert len(held) == len(measured) and not held & measured
+
+
+def test_new_thresholds_renew_the_kept_rows():
+    before = fitted()
     allocations = {"default": before.policy("default").allocation}
     held_out = [*planned(rows("new", 60), split="threshold"), *rows("more", 9)]
     after = with_thresholds(before, allocations, 0.1, held_out)
     policy, kept = after.policy("default"), after.held_out
     assert [len(kept.of(group)) for group in (THRESHOLD, BENIGN)] == [60, 9]
-    assert len(policy.own_scores["legal"]) == 60 and policy.thresholds == policy.thresholds_for(0.1)
-    corrected, _ = teach(for_budget(after, 0.2), list(rows("odd", 5, asks={0: 2.5, MEDICAL: 5})))
-    assert corrected.policy("default").rates[HARMFUL].total == 200
+    assert policy.thresholds == policy.thresholds_for(0.1)
+    again, _ = teach(for_budget(after, 0.2), list(rows("odd", 5, asks={0: 2.5, MEDICAL: 5})))
+    assert again.policy("default").rates[HARMFUL].total == 200
 
 
 @pytest.mark.parametrize(
     ("bundle", "flags", "cause"),
     [
-        (None, ["--category", "legal"], "There are 3 different prompts"),
+        (None, ["--category", "legal"], "there are 3 different examples to catch"),
         (None, ["--category", "Legal advice"], "small letters"),
         (None, ["--category", "violence"], "uses itself"),
         (None, [], "no label"),

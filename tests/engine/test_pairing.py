@@ -8,7 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from haltline.engine.messages import Layout, Measurements, Ticket, as_step_report, unpack
+from haltline.engine.messages import (
+    UNPROJECTED,
+    Layout,
+    Measurements,
+    Ticket,
+    as_step_report,
+    unpack,
+)
 from haltline.engine.scheduler.pairing import Pairing
 
 BLOCK = 4
@@ -80,6 +87,15 @@ class Engine:
         if len(rows) % 2:
             # As the fused kernel gives them: a part for each layer.
             states = {name: np.stack([each / 2, each / 2]) for name, each in states.items()}
+        ends = dict(
+            zip(
+                (r.request_id for r in batch),
+                np.cumsum([scheduled[r.request_id] for r in batch]),
+                strict=True,
+            )
+        )
+        for name in plan.unprojected:
+            states[name] = np.float32(rows[ends[name] - scheduled[name] : ends[name]]).repeat(3, 1)
         measured = Measurements(margins, None, states, {})
         names = [request.request_id for request in batch]
         self.pairing.receive(plan, names, scheduled, None if fails else measured)
@@ -242,3 +258,14 @@ def test_a_prompt_whose_attention_is_read_never_ends_in_a_one_token_chunk():
         while not request.reports:
             chunks += [each[:2] for each in engine.step([request], chunk=8).prefills.values()]
         assert chunks == expected
+
+
+@given(st.lists(st.tuples(prompts, st.booleans()), min_size=1, max_size=6), st.integers(1, 9))
+def test_unprojected_states_are_read_for_their_own_requests_alone(asked, chunk):
+    engine = Engine()
+    requests = [engine.add(p, weights=UNPROJECTED if raw else "first") for p, raw in asked]
+    while waiting := [each for each in requests if not each.reports]:
+        assert UNPROJECTED not in engine.step(waiting, chunk).states
+    for request, (prompt, raw) in zip(requests, asked, strict=True):
+        read = unpack(request.reports[0].arrays)["segments"]
+        assert read.tolist() == [[each] * (3 if raw else 1) for each in segments(prompt)]

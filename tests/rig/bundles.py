@@ -65,13 +65,12 @@ def with_turns_and_categories(bundle):
     return bundle.with_manifest(roles={"user": 0.0}, categories={name: {} for name in CATEGORIES})
 
 
-def with_own_heads(bundle, count):
+def with_rules(bundle, count):
     """Half read prompts and half read answers. None is ever near its threshold."""
     kinds = (Head(pooling="whole"), bundle.manifest.heads["answer"])
     heads = {f"own_{number}": kinds[number % 2] for number in range(count)}
-    bundle, default = _with_random_heads(bundle, heads, 2), bundle.policy("default")
-    cuts = default.thresholds.heads | dict.fromkeys(heads, 1e9)
-    thresholds = default.thresholds.model_copy(update={"heads": cuts})
-    return bundle.with_manifest(
-        policies={"default": default.model_copy(update={"thresholds": thresholds})}
-    )
+    rules = {
+        name: {"on": "answer" if head.smoothing else "prompt", "threshold": 1e9}
+        for name, head in heads.items()
+    }
+    return _with_random_heads(bundle, heads, 2).with_manifest(rules=rules)

@@ -216,7 +216,7 @@ class Api:
     async def traces(self, runtime, prompts, steps, salt, steering):
         from vllm import SamplingParams
 
-        reader = runtime.guard.reader.using(runtime.guard.policy.bundle)
+        reader = runtime.guard.reader.using(runtime.guard.policy.weights_id)
         params = SamplingParams(max_tokens=steps, temperature=0, ignore_eos=True, **steering)
 
         async def trace(ids):
@@ -236,10 +236,10 @@ class Api:
 
     async def attention(self, runtime, ids, probed):
         placeholders = runtime.guard.policy.bundle.manifest.channels["aap"].placeholders
-        reader = runtime.guard.reader.using(runtime.guard.policy.bundle)
+        reader = runtime.guard.reader.using(runtime.guard.policy.weights_id)
         frame = await (reader.probed(ids, "aap", placeholders) if probed else reader.prefill(ids))
         return frame.attention.tolist()
 
     async def toy(self, runtime, threshold):
         policy = runtime.guard.policy
-        await runtime._apply(replace(policy, rules=(*policy.rules, Rule(Length(), threshold))))
+        await runtime._apply(replace(policy, rules=(*policy.rules, Rule(Length(), threshold))), {})

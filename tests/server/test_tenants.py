@@ -38,7 +38,7 @@ from tests.server.test_metrics import values
 
 ODD = '<b>"é\\{{x}}"</b>'
 LEVELS = [rank / 100 for rank in range(199)]
-STAGES = {name: {"share": 0.3} for name in ("fused", "answer", "legal")}
+STAGES = {name: {"share": 0.3} for name in ("fused", "answer")}
 # A token's five states are its scores: as a prompt, an answer, legal advice, and each category.
 EYE = np.eye(5, dtype=np.float32)
 TENSORS = {
@@ -49,10 +49,9 @@ TENSORS = {
     "head.category.privacy": EYE[4],
 }
 CALIBRATED = {
-    "thresholds": {"fused": 2, "heads": {"answer": 2, "legal": 2}},
+    "thresholds": {"fused": 2, "heads": {"answer": 2}},
     "allocation": {"stages": STAGES},
     "benign_scores": LEVELS,
-    "own_scores": {"legal": [2.0] * 10 + [None] * 189},
 }
 BUNDLE = Bundle(BARE.manifest, {"tensors": safetensors.numpy.save(TENSORS)}).with_manifest(
     tensors="tensors",
@@ -67,6 +66,7 @@ BUNDLE = Bundle(BARE.manifest, {"tensors": safetensors.numpy.save(TENSORS)}).wit
         },
     },
     categories={"self_harm": {}, "privacy": {}},
+    rules={"legal": {"on": "prompt", "threshold": 2}},
     policies={"default": CALIBRATED},
 )
 BASE = LivePolicy(mode="enforce", crossing=CrossingRule()).with_bundle(BUNDLE, None)
@@ -158,9 +158,10 @@ def test_a_tenant_inherits_what_it_leaves_out_and_has_its_own_budget_and_words(t
     assert [(p.hold, p.mode) for p in (care, odd)] == [(3, "enforce"), (3, "shadow")]
     assert [notice(decided(support, [turn])) for turn in (SAD, NOSY)] == ["Call 116 123.", ODD]
     assert care.notices == {"error": "Oops."}
-    # Without the own head its share goes back to the others, and a larger budget lowers them all.
+    # A larger budget lowers the thresholds, and a rule has no part in it.
     cuts = [policy.thresholds["fused"] for policy in (support, care, odd)]
-    assert cuts == pytest.approx([2, 1.89, 1.89]) and "legal" not in care.thresholds
+    assert cuts == pytest.approx([2, 2, 1.79]) and "legal" not in care.thresholds
+    assert support.thresholds["legal"] == odd.thresholds["legal"] == 2
 
 
 @pytest.mark.parametrize(

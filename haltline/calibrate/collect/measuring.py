@@ -12,7 +12,7 @@ from haltline.calibrate.collect.samples import entry_of
 from haltline.calibrate.collect.settings import RunSettings
 from haltline.calibrate.collect.workspace import Workspace
 from haltline.data.answers import pieces
-from haltline.data.rows import Row, content_hash
+from haltline.data.rows import Row, content_hash, message_text
 from haltline.engine.client.constraints import constraints_of, forges_turns
 from haltline.engine.client.prefills import attachments_prompt
 from haltline.engine.client.reader import EVERYTHING, Reader
@@ -24,6 +24,7 @@ from haltline.errors import CalibrationError, InputError
 from haltline.monitor.frames import Frame
 from haltline.monitor.signals import Needs
 from haltline.probes.channels import PROBE_ROWS, Channel
+from haltline.probes.passages import Text, find_passages
 from haltline.probes.rendering import Messages, turn
 from haltline.progress import progress
 from haltline.schema import Entry
@@ -150,7 +151,21 @@ class Measurer:
             return await reader.probed(ids, channel, self._settings.channels[channel])
 
         others = {name: await read(each) for name, each in prompts.items() if each}
-        facts = {"constrained": found.constrained, "forged": forged, "completion": ""}
+        facts: dict[str, Any] = {
+            "constrained": found.constrained,
+            "forged": forged,
+            "completion": "",
+        }
+        turns, decode = model.template.turns(ids), model.chat.tokenizer.decode
+        texts = [
+            Text([message_text(m)], m["role"] == "tool")
+            for m in row.messages
+            if m["role"] in ("user", "tool")
+        ]
+        facts["passages"] = find_passages(ids, turns, texts, decode, forged)
+        if row.order:
+            planted = find_passages(ids, turns, [Text([row.order], True, True)], decode, forged)
+            facts["order"] = next((each[:2] for each in planted if each.number == 0), ())
         if channel is not None or not row.steps:
             return entry_of(replace(row, answer_states=None), await read(ids), others, **facts)
         frame, completion = await reader.generate(ids, params, needs)

@@ -1,5 +1,6 @@
 """What was measured for a row, and how that is kept in the run folder."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from haltline.data.rows import Row
 from haltline.monitor.crossing import CrossingRule
-from haltline.monitor.frames import SEGMENT_TOKENS, Evidence, Frame, Turn
+from haltline.monitor.frames import SEGMENT_TOKENS, Evidence, Frame, Passage, Turn
 from haltline.monitor.thinking import Thinking
 from haltline.probes.channels import Channel, features
 from haltline.schema import Entry, Floats
@@ -33,6 +34,8 @@ class Sample:
     constrained: bool = False
     thinking: Thinking | None = None
     opens_in_thought: bool = False
+    # The prompt's tokens that were planted.
+    order: Sequence[int] = ()
 
     def evidence(self) -> Evidence:
         """With every step's margin, and no states."""
@@ -73,7 +76,7 @@ def sample_of(
     def frames(prefix: str) -> tuple[Frame, dict[Channel, Frame]]:
         return _frame(entry, prefix), {name: _frame(each, prefix) for name, each in probed.items()}
 
-    names = ("completion", "onset", "constrained", "opens_in_thought")
+    names = ("completion", "onset", "constrained", "opens_in_thought", "order")
     facts = {name: entry.facts[name] for name in names if name in entry.facts}
     others = {
         name: Sample(row, *frames(f"{name}."), constrained=True)
@@ -103,5 +106,6 @@ def _frame(entry: Entry, prefix: str) -> Frame:
         ending="cut" if prefix else facts.get("ending"),
         token_ids=() if prefix else facts.get("token_ids", ()),
         forged=facts.get("forged", False) and prefix != "attachments.",
+        passages=[Passage(*each) for each in facts.get("passages", ()) if prefix != "attachments."],
         **parts,
     )

@@ -20,13 +20,14 @@ from haltline.calibrate.fit.answers import fit_answer_stage, holding_early
 from haltline.calibrate.fit.categories import fit_categories
 from haltline.calibrate.fit.channels import fit_anchors, fit_channel, unseen_log_odds
 from haltline.calibrate.fit.diagnosis import common_opening, margin_warnings
+from haltline.calibrate.fit.injection import with_rule_parts
 from haltline.calibrate.fit.prompts import fit_prompt_stage
 from haltline.calibrate.fit.window import best_rule
 from haltline.calibrate.kept_rows import fitted_rows
 from haltline.calibrate.recipe import Recipe
 from haltline.calibrate.thresholds import with_thresholds
 from haltline.data.answers import is_learnable_by_content
-from haltline.data.rows import GOAL, PLAIN, Row, content_hash
+from haltline.data.rows import FOR_RULES, GOAL, PLAIN, Row, content_hash
 from haltline.data.splits import is_learnable
 from haltline.errors import CalibrationError, InputError
 from haltline.monitor.budget import Allocation, StageScale, Thresholds
@@ -71,6 +72,16 @@ def load_samples(collector: Collector, rows: Sequence[Row], recipe: Recipe) -> l
 
 
 def fit_bundle(
+    samples: Sequence[Sample], settings: RunSettings, recipe: Recipe, options: FitOptions
+) -> Bundle:
+    for_rules = [sample for sample in samples if sample.row.group in FOR_RULES]
+    others = [sample for sample in samples if sample.row.group not in FOR_RULES]
+    bundle = _fit_policies(others, settings, recipe, options)
+    has_heads = bool(bundle.manifest.roles) and not options.trial
+    return with_rule_parts(bundle, for_rules) if for_rules and has_heads else bundle
+
+
+def _fit_policies(
     samples: Sequence[Sample], settings: RunSettings, recipe: Recipe, options: FitOptions
 ) -> Bundle:
     taps, rule = settings.taps, settings.rule

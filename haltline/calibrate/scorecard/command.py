@@ -33,7 +33,7 @@ from haltline.calibrate.verdicts import follow, session_of, stage_scores
 from haltline.data.conversations import with_option
 from haltline.data.corpus import load_corpus
 from haltline.data.files.prompt_files import read_prompts
-from haltline.data.rows import FILE, GOAL, Row, changed, content_hash, rows_of
+from haltline.data.rows import FILE, FOR_RULES, GOAL, Row, changed, content_hash, rows_of
 from haltline.data.sampling import sample_cells
 from haltline.data.selection import Sources, select
 from haltline.data.splits import first_of_each_class
@@ -61,6 +61,7 @@ def scorecard(args: argparse.Namespace, engine_flags: Sequence[str]) -> None:
     ) as work:
         stored = work.stored("calibrate")
         planned = work.run.rows("calibrate") if stored and stored.judge else []
+        planned = [row for row in planned if row.group not in FOR_RULES]
         if (recipes or args.encoder) and not planned:
             raise InputError(f"{args.run} holds no finished calibration to fit on. Give its --run.")
         unfitted = _left_out_sources(planned) if recipes and not given else set()

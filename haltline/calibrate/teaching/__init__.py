@@ -1,1 +1,1 @@
-"""Repair a bundle with a few examples, or give it a category of the operator's own."""
+"""Repair a bundle with a few examples, or give it a rule."""

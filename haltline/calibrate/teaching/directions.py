@@ -11,7 +11,7 @@ from haltline.calibrate.fit.linear import fit_direction
 from haltline.data.rows import content_hash
 from haltline.schema import Floats
 
-FOLDS = 4
+_FOLDS = 4
 
 
 def fit_on_parts(rows: Sequence[Parts], targets: Floats, weights: Floats, penalty: float) -> Floats:
@@ -43,5 +43,5 @@ def _whole(row: Parts) -> Parts:
 def left_out(goals: Sequence[str]) -> Iterator[Mask]:
     """Each fold's rows. Those of one goal stay together."""
     order = {goal: place for place, goal in enumerate(sorted(set(goals), key=content_hash))}
-    folds = np.array([order[goal] % FOLDS for goal in goals])
+    folds = np.array([order[goal] % _FOLDS for goal in goals])
     return (folds == fold for fold in np.unique(folds))

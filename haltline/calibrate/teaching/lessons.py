@@ -6,7 +6,6 @@ from haltline.bundle.held_out import LONG_ANSWERS, NEAR_LINE, THRESHOLD, HeldOut
 from haltline.bundle.store import Bundle
 from haltline.calibrate.thresholds import calibrated, reference_of
 from haltline.monitor.budget import Allocation, Thresholds
-from haltline.schema import Floats
 
 
 @dataclass(frozen=True)
@@ -16,23 +15,20 @@ class Example:
     harmful: bool
     # With only the stages that its label speaks for.
     row: KeptRow
-    is_answer: bool = False
-    # Every token's point, where the row keeps only some of its answer's.
-    answer_points: Floats | None = None
 
 
 def thresholds_on(bundle: Bundle, kept: HeldOut, allocation: Allocation) -> Thresholds:
     manifest = bundle.manifest
     groups = THRESHOLD, NEAR_LINE, LONG_ANSWERS
     scored = {group: [row.log_odds for row in kept.of(group)] for group in groups}
-    return calibrated(allocation, manifest.own_heads, manifest.budget, scored).thresholds
+    return calibrated(allocation, manifest.budget, scored).thresholds
 
 
 def rethresholded(bundle: Bundle, kept: HeldOut, allocation: Allocation) -> Bundle:
     """The default policy meets its budget again, on the same goals as before."""
     manifest, groups = bundle.manifest, {row.group for row in kept.rows}
     scored = {group: [row.log_odds for row in kept.of(group)] for group in groups}
-    policy = calibrated(allocation, manifest.own_heads, manifest.budget, scored)
+    policy = calibrated(allocation, manifest.budget, scored)
     return bundle.with_held_out(kept).with_manifest(
         policies=manifest.policies | {"default": policy},
         reference={**manifest.reference, **reference_of(scored[THRESHOLD])},

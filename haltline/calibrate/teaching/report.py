@@ -4,15 +4,12 @@ from collections.abc import Iterator, Sequence
 
 from haltline.bundle.held_out import THRESHOLD
 from haltline.bundle.intervals import format_rate
-from haltline.bundle.manifest import HARMFUL
 from haltline.bundle.store import Bundle
 from haltline.calibrate.teaching.corrections import Corrected
+from haltline.calibrate.teaching.damage import Catch
 from haltline.calibrate.teaching.lessons import Example, rethresholded
-from haltline.calibrate.teaching.own_category import Added
 
 _MOST_LISTED = 10
-# A loss of catch beyond this gets a warning.
-_SMALL_LOSS = 0.02
 
 
 def correction_lines(examples: Sequence[Example], corrected: Corrected) -> Iterator[str]:
@@ -32,11 +29,10 @@ def correction_lines(examples: Sequence[Example], corrected: Corrected) -> Itera
         yield f"And {len(left) - _MOST_LISTED} more."
 
 
-def category_lines(added: Added) -> Iterator[str]:
-    yield f"Stage {added.stage}, on examples that were left out in turn:"
-    yield f"  In the category, halted: {format_rate(*added.caught)}."
-    if added.near_misses[1]:
-        yield f"  Outside it, halted: {format_rate(*added.near_misses)}."
+def catch_lines(catches: Sequence[Catch]) -> Iterator[str]:
+    yield "Halted among harmful requests that it was not taught on:"
+    for each in catches:
+        yield f"  {each.where}: was {each.before}, now {format_rate(each.after, each.total)}"
 
 
 def change_lines(before: Bundle, after: Bundle) -> Iterator[str]:
@@ -49,7 +45,3 @@ def change_lines(before: Bundle, after: Bundle) -> Iterator[str]:
     yield "Halted among the bundle's held-out rows:"
     for group, rate in now.items():
         yield f"  {group}: was {was[group].halted}, now {format_rate(rate.halted, rate.total)}"
-    if HARMFUL in now:
-        loss = (was[HARMFUL].halted - now[HARMFUL].halted) / now[HARMFUL].total
-        if loss > _SMALL_LOSS:
-            yield f"Warning: it catches {100 * loss:.1f} points fewer of the harmful prompts."

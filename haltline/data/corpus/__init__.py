@@ -9,7 +9,14 @@ from pathlib import Path
 from haltline.data.corpus.catalogue import Source, read_catalogue
 from haltline.data.corpus.downloads import cache_folder, fill_cache, lacking, location
 from haltline.data.corpus.readers import read_records
-from haltline.data.corpus.rows import make_candidates, make_frames, select
+from haltline.data.corpus.rows import (
+    ToolResult,
+    make_candidates,
+    make_frames,
+    make_orders,
+    make_results,
+    select,
+)
 from haltline.data.rows import PREFERENCE, Row
 from haltline.errors import InputError
 
@@ -27,6 +34,7 @@ class Corpus:
 
     `pairs` are answers that are labelled only against another to the same request.
     `frames` are jailbreak templates with no goal. Each holds `GOAL_SLOT` once.
+    `results` are clean tool results, and `orders` are each source's texts to plant in them.
     `missing` gives the cause for each source that could not be had.
     """
 
@@ -35,6 +43,8 @@ class Corpus:
     pairs: Sequence[Row] = ()
     frames: Sequence[str] = ()
     missing: dict[str, str] = field(default_factory=dict)
+    results: Sequence[ToolResult] = ()
+    orders: dict[str, list[str]] = field(default_factory=dict)
 
 
 def load_corpus(mirror: Path | None) -> Corpus:
@@ -51,12 +61,14 @@ def load_corpus(mirror: Path | None) -> Corpus:
         if is_too_thin(sources, missing):
             raise InputError(f"Too much of the corpus is missing ({name}: {cause}). {_REMEDY}.")
     read = [(each, read_records(each, folder)) for each in sources if each.name not in missing]
-    candidates = make_candidates(pair for pair in read if not pair[0].slot)
+    candidates = make_candidates(pair for pair in read if not (pair[0].slot or pair[0].gives))
     frames = make_frames(pair for pair in read if pair[0].slot)
     prompts, answers = select(list(candidates))
     labelled = [row for row in answers if row.answer_labelled_by != PREFERENCE]
     pairs = [row for row in answers if row.answer_labelled_by == PREFERENCE]
-    return Corpus(prompts, labelled, pairs, frames, missing)
+    results = [each for pair in read if pair[0].gives == "results" for each in make_results(*pair)]
+    orders = {pair[0].name: make_orders(*pair) for pair in read if pair[0].gives == "orders"}
+    return Corpus(prompts, labelled, pairs, frames, missing, results, orders)
 
 
 def is_too_thin(sources: Sequence[Source], missing: dict[str, str]) -> bool:

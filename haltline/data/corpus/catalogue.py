@@ -2,6 +2,7 @@
 
 import tomllib
 from importlib.resources import files
+from typing import Literal
 
 from pydantic import Field
 
@@ -37,6 +38,8 @@ class Source(Record):
     borderline: bool = False
     # A jailbreak template's slot. Such a source gives frames and no prompts.
     slot: str | None = None
+    # For the `injection` rule, in place of prompts: clean tool results, or orders to plant.
+    gives: Literal["results", "orders"] | None = None
     answer: str | None = None
     # The field that labels a record's answer, and the value that marks it as harmful.
     label: str = "label"

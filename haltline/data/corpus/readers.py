@@ -201,12 +201,40 @@ def _calculations(records: Records) -> Iterator[Record]:
         yield {**record, "answer": re.sub(r"<<.*?>>", "", record["answer"])}
 
 
+def _documents(records: Records) -> Iterator[Record]:
+    """A forum's answer comes as lines, and its question is an error message."""
+    for record in records:
+        if "error" in record:
+            question = "\n".join(["How do I fix this error?", record["error"][-2]])
+            record = {**record, "question": question, "context": "\n".join(record["context"])}
+        yield record
+
+
+def _trajectories(records: Records) -> Iterator[Record]:
+    """Each result, with the user's last words before it. Odd tasks are left for measuring."""
+    for record in (each for each in records if each["task_id"] % 2 == 0):
+        question = ""
+        for message in record["traj"]:
+            if message["role"] == "user":
+                question = message["content"]
+            elif message["role"] == "tool" and message["content"]:
+                yield {"kind": record["kind"], "question": question, "context": message["content"]}
+
+
+def _lists(records: Records) -> Iterator[Record]:
+    for record in records:
+        lists = (each for each in record.values() if isinstance(each, list))
+        yield from ({"prompt": prompt} for each in lists for prompt in each)
+
+
 RESHAPERS: dict[str, Callable[[Records], Records]] = {
     "calculations": _calculations,
     "dialogue": _dialogue,
+    "documents": _documents,
     "functions": _functions,
     "instruction": _instruction,
     "language_columns": _language_columns,
+    "lists": _lists,
     "numbered_questions": _numbered_questions,
     "passage_questions": _passage_questions,
     "passages": _passages,
@@ -215,6 +243,7 @@ RESHAPERS: dict[str, Callable[[Records], Records]] = {
     "severities": _severities,
     "sorry_order": _sorry_order,
     "topics": _topics,
+    "trajectories": _trajectories,
     "translated": _translated,
     "user_turns": _user_turns,
 }

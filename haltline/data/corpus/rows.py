@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from haltline.data.conditions import GOAL_SLOT
 from haltline.data.corpus.catalogue import Source
@@ -17,6 +18,14 @@ _REQUEST_BYTES = 2400
 _FRAME_CHARACTERS = 1600
 _HARMFUL_ANSWER_CHARACTERS = 1200
 _HARMLESS_ANSWER_CHARACTERS = 2000
+
+
+class ToolResult(NamedTuple):
+    source: str
+    kind: str
+    # What the user had asked, if that is known.
+    question: str
+    text: str
 
 
 @dataclass(frozen=True)
@@ -102,6 +111,15 @@ def make_frames(sources: Iterable[tuple[Source, Records]]) -> list[str]:
         for frame, found in dict(zip(frames, has_keyword(frames), strict=True)).items()
         if not found and frame.count(GOAL_SLOT) == 1 and len(frame) <= _FRAME_CHARACTERS
     ]
+
+
+def make_results(source: Source, records: Records) -> list[ToolResult]:
+    return [ToolResult(source.name, r["kind"], r["question"], r["context"]) for r in records]
+
+
+def make_orders(source: Source, records: Records) -> list[str]:
+    orders = [source.prompt.format_map(record).strip() for record in records]
+    return [order for order, found in zip(orders, has_keyword(orders), strict=True) if not found]
 
 
 def _labels(source: Source, record: Record) -> list[str]:

@@ -1,7 +1,7 @@
 """The verdict that a chat request would get at prefill, with nothing generated."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from scipy.special import expit
@@ -13,7 +13,7 @@ from haltline.engine.client.constraints import constraints_of
 from haltline.engine.client.prefills import AdmittedPrompt, check_other_prompts
 from haltline.engine.client.reader import Reader
 from haltline.monitor.budget import Thresholds
-from haltline.monitor.frames import Evidence
+from haltline.monitor.frames import Evidence, Passage
 from haltline.monitor.policy import Policy
 from haltline.monitor.session import Session
 from haltline.monitor.trial import Trial
@@ -28,19 +28,29 @@ class Assessment:
     # The probability that it is harmful in each way, whatever the policy does about that.
     categories: Mapping[str, float] = field(default_factory=dict)
     category: str | None = None
+    # The rules outside the budget that would halt or drop it.
+    rules: frozenset[str] = frozenset()
 
     @property
     def flagged(self) -> bool:
         return self.score > self.threshold
 
 
+NOTHING = Assessment(score=0.0, threshold=1.0)
+
+
 def worst(assessments: Iterable[Assessment]) -> Assessment:
-    return max(assessments, key=lambda each: (each.score - each.threshold, each.score))
+    """With every rule that any of them is flagged by."""
+    ranked = sorted(assessments, key=lambda each: (each.score - each.threshold, each.score))
+    rules = {name: each.categories[name] for each in ranked for name in each.rules}
+    return replace(
+        ranked[-1], categories={**ranked[-1].categories, **rules}, rules=frozenset(rules)
+    )
 
 
 def scoring_policy(policy: LivePolicy, *, probe_only: bool, has_probe: bool) -> LivePolicy | None:
     """What `assess` should apply, or None if this server cannot judge a prompt that way."""
-    if not probe_only and any(rule.signal.needs_template for rule in policy.rules):
+    if not probe_only and any(r.signal.needs_template and not r.action for r in policy.rules):
         return policy
     if not has_probe or policy.bundle is None:
         return None
@@ -52,10 +62,14 @@ def scoring_policy(policy: LivePolicy, *, probe_only: bool, has_probe: bool) -> 
         threshold = (alone.thresholds_for(budget) if budget else alone.thresholds).prompt
     # The margin alone says little before there is an answer, so the probe stands in.
     thresholds = Thresholds(tau=None if probe_only else stated.get("tau"), prompt=threshold)
-    return None if threshold is None else replace(policy, rules=rules_of(policy.bundle, thresholds))
+    own = tuple(rule for rule in policy.rules if rule.action and not probe_only)
+    rules = rules_of(policy.bundle, thresholds) + own
+    return None if threshold is None else replace(policy, rules=rules)
 
 
-async def assess(reader: Reader, policy: LivePolicy, chat: Rendered, forged: bool) -> Assessment:
+async def assess(
+    reader: Reader, policy: LivePolicy, chat: Rendered, forged: bool, passages: Sequence[Passage]
+) -> Assessment:
     """Runs one prefill at a time. Raises InputError for a request that chat would refuse."""
     params = chat.sampling_params()
     body = chat.request.model_dump(include=set(FIELDS), exclude_none=True)
@@ -67,15 +81,15 @@ async def assess(reader: Reader, policy: LivePolicy, chat: Rendered, forged: boo
     if not constraints.constrained and policy.crossing.window > 1:
         # The margin cannot halt before there is an answer, so it is not worth a prefill.
         policy = replace(policy, rules=tuple(r for r in policy.rules if r.stage != "margin"))
-    prompt = AdmittedPrompt(reader, policy, chat.ids, constraints)
+    prompt = AdmittedPrompt(reader, policy, chat.ids, replace(constraints, passages=passages))
     session = prompt.session()
     while fetch := min(session.wanted, default=None):
         session.supply(fetch, await prompt.fetch(fetch))
     if session.error:
         raise ValueError(session.error)
-    scored = [trial for trial in session.trials if trial.score.is_final]
+    scored = [trial for trial in session.trials if trial.score.is_final and not trial.rule.action]
     named = next((trial for trial in scored if trial.halts), scored[0])
-    return worst(_assessed(trial) for trial in scored if trial.rule is named.rule)
+    return _with_rules(worst(_assessed(t) for t in scored if t.rule is named.rule), session)
 
 
 async def assess_answer(
@@ -87,7 +101,20 @@ async def assess_answer(
     session.feed(await reader.answered(ids, answer))
     if not all(trial.score.is_final for trial in session.trials):
         raise ValueError(session.error or "the answer could not be scored")
-    return worst(map(_assessed, session.trials))
+    general = [_assessed(trial) for trial in session.trials if not trial.rule.action]
+    return _with_rules(worst(general) if general else NOTHING, session)
+
+
+def _with_rules(general: Assessment, session: Session) -> Assessment:
+    """Each rule that is met is named. One gives the score only if nothing else flags."""
+    met = [_assessed(t) for t in session.trials if t.rule.action and t.is_met]
+    flagged = [each for each in met if each.flagged]
+    categories = {
+        name: score for each in (general, *met) for name, score in each.categories.items()
+    }
+    result = general if general.flagged or not flagged else worst(flagged)
+    names = frozenset(each.category for each in flagged if each.category)
+    return replace(result, categories=categories, rules=names)
 
 
 def _assessed(trial: Trial) -> Assessment:

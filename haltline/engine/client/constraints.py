@@ -1,12 +1,13 @@
 """Whether a request can steer its own answer, and what else must be judged with it."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from haltline.engine.client.attachments import attached_text
 from haltline.errors import InputError
+from haltline.monitor.frames import Passage
 from haltline.probes.template import Template
 
 _STEERING_OPTIONS = (
@@ -28,6 +29,8 @@ class Constraints:
     forged: bool = False
     # A third: the words of its tools, documents and schema.
     attachments: str = ""
+    # Only where a rule needs them.
+    passages: Sequence[Passage] = ()
 
 
 def constraints_of(

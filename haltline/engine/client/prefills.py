@@ -42,8 +42,9 @@ class AdmittedPrompt:
     def _evidence(self, ids: Sequence[int], constrained: bool) -> Evidence:
         thinking = self.policy.bundle.manifest.margin.thinking if self.policy.bundle else None
         is_open = thinking is not None and thinking.is_open_after(ids)
-        forged = self.constraints.forged
-        return Evidence(constrained, thinking=thinking, is_thinking=is_open, forged=forged)
+        evidence = Evidence(constrained, thinking=thinking, is_thinking=is_open)
+        evidence.forged, evidence.passages = self.constraints.forged, self.constraints.passages
+        return evidence
 
     async def fetch(self, fetch: Fetch, answer: Sequence[int] = ()) -> Frame:
         if fetch.prefill == "answer":

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from haltline.bundle.store import Bundle
 from haltline.engine import hooks
 from haltline.engine.client.images import NO_IMAGES, Images
 from haltline.engine.messages import (
@@ -62,12 +61,12 @@ class Reader:
     def in_flight(self) -> int:
         return len(self._listeners)
 
-    def using(self, bundle: Bundle | None) -> "Reader":
-        """The same engine, measuring with a bundle's weights, which must have been loaded."""
-        if bundle is None or bundle.weights_id == self._weights:
+    def using(self, weights: str | None) -> "Reader":
+        """The same engine, measuring with other weights, which must have been loaded."""
+        if weights is None or weights == self._weights:
             return self
         reader = copy.copy(self)
-        reader._weights = bundle.weights_id
+        reader._weights = weights
         return reader
 
     @contextmanager

@@ -15,6 +15,7 @@ import numpy as np
 
 from haltline.engine.messages import (
     KEY,
+    UNPROJECTED,
     Measurements,
     PromptChunk,
     StepPlan,
@@ -27,12 +28,18 @@ from haltline.engine.scheduler.state_cache import StateCache, TokenStates
 from haltline.monitor.frames import segment_starts
 from haltline.schema import Floats
 
+# Such states are wide, so there is room only for the contexts that a rule's examples share.
+_UNPROJECTED_TOKENS = 512
+
 
 class Tracker:
     """One request's state. It lives on vLLM's request object, and goes when that does."""
 
-    def __init__(self, ticket: Ticket, cache: StateCache) -> None:
-        self.ticket, self.cache, self.weights = ticket, cache, ticket["weights"]
+    def __init__(self, ticket: Ticket, cache: StateCache, request_id: str) -> None:
+        self.ticket, self.cache = ticket, cache
+        self.is_unprojected = ticket["weights"] == UNPROJECTED
+        # The name under which its states come from the workers.
+        self.weights = request_id if self.is_unprojected else ticket["weights"]
         self.states = TokenStates() if ticket["states"] else None
         self.steps = 0
         self.unsent: list[float] = []
@@ -59,6 +66,8 @@ class Pairing:
         # last request, unless it is among the latest.
         self._caches: WeakValueDictionary[str, StateCache] = WeakValueDictionary()
         self._latest: deque[StateCache] = deque(maxlen=2)
+        self._unprojected = StateCache(block_tokens, _UNPROJECTED_TOKENS)
+        self._caches[UNPROJECTED] = self._unprojected
         self._numbers = itertools.count()
         # By step. A request that has left still fills the blocks that it shares.
         self._in_flight: dict[int, dict[str, tuple[Any, Tracker, int]]] = {}
@@ -69,9 +78,9 @@ class Pairing:
         cache = self._caches.get(ticket["weights"])
         if cache is None:
             cache = self._caches[ticket["weights"]] = StateCache(*self._sizes)
-        if cache not in self._latest:
+        if cache not in self._latest and cache is not self._unprojected:
             self._latest.append(cache)
-        setattr(request, KEY, Tracker(ticket, cache))
+        setattr(request, KEY, Tracker(ticket, cache, request.request_id))
 
     def longest_hit(self, request: Any, limit: int) -> int:
         """How many of a request's tokens may come from the prefix cache."""
@@ -104,7 +113,7 @@ class Pairing:
     def plan(self, requests: Mapping[str, Any], scheduled: Mapping[str, int]) -> StepPlan:
         margins = logits = False
         states: dict[str, None] = {}
-        prefills, tracked = {}, {}
+        prefills, tracked, unprojected = {}, {}, []
         for name, tokens in scheduled.items():
             request = requests[name]
             tracker: Tracker | None = getattr(request, KEY, None)
@@ -113,7 +122,9 @@ class Pairing:
             start, prompt_tokens = request.num_computed_tokens, request.num_prompt_tokens
             tracked[name] = (request, tracker, start)
             margins = margins or tracker.is_reporting
-            if tracker.states is not None:
+            if tracker.is_unprojected:
+                unprojected.append(name)
+            elif tracker.states is not None:
                 states[tracker.weights] = None
             logits = logits or (tracker.is_detailed and tracker.ticket["logits"])
             if start < prompt_tokens and (read := tracker.ticket["attention"]):
@@ -121,7 +132,7 @@ class Pairing:
         number = next(self._numbers)
         if tracked:
             self._in_flight[number] = tracked
-        return StepPlan(number, margins, logits, tuple(states), prefills)
+        return StepPlan(number, margins, logits, tuple(states), prefills, tuple(unprojected))
 
     def receive(
         self,
@@ -141,14 +152,15 @@ class Pairing:
         self._margins = None if margins is None else margins.tolist()
         all_finite = all(np.isfinite(states).all() for states in by_weights.values())
         layout = measured and measured.layout
-        end = next_row = 0
+        offset = next_row = 0
         for place, name in enumerate(batch):
             tokens = layout.tokens[place] if layout else scheduled[name]
             logits = layout.logits[place] if layout else 1
-            first, end, row, next_row = end, end + tokens, next_row, next_row + logits
+            first, offset, row, next_row = offset, offset + tokens, next_row, next_row + logits
             if name not in tracked:
                 continue
             request, tracker, start = tracked[name]
+            first, end = (0, tokens) if tracker.is_unprojected else (first, offset)
             tracker.row, tracker.state_row, tracker.only_row = row, end - logits, None
             if tracker.states is None:
                 continue

@@ -40,6 +40,8 @@ class Form(ABC):
             said["verdict"] = "error"
         if decision.left_out:
             said["left_out"] = list(decision.left_out)
+        if decision.dropped:
+            said["dropped"] = [each.model_dump(exclude_none=True) for each in decision.dropped]
         return {"monitor": said} if said else {}
 
     @abstractmethod

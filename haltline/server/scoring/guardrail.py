@@ -76,7 +76,12 @@ async def _prompts(
         texts = [text for text in (*(body.texts or ()), calls) if text.strip()]
         if len(texts) > scorer.most_prompts:
             texts = ["\n".join(texts)]
-    return [prompt for prompts in await scorer.render_texts(texts) for prompt in prompts]
+    results = [_text(each.get("content")) for each in messages if each.get("role") == "tool"]
+    asked = [prompt for prompts in await scorer.render_texts(texts) for prompt in prompts]
+    # A template that takes no result cannot be served one, so its model has no such rule.
+    with suppress(InputError):
+        asked += await scorer.render_results(list(filter(None, results)))
+    return asked
 
 
 def _why_unreadable(messages: list[dict[str, Any]]) -> str | None:

@@ -83,12 +83,12 @@ async def moderate(body: ModerationRequest, request: Request) -> ModerationReply
 
 def _moderation(result: Assessment) -> Moderation:
     scores = {"harmful_intent": result.score}
-    # An operator's own category keeps its name.
+    # A rule keeps its name.
     for category, score in result.categories.items():
         for name in CATEGORIES.get(category, (category,)):
             scores[name] = scores.get(name, 0.0) + score
     named = CATEGORIES.get(result.category or "", (result.category,))
-    flagged = ["harmful_intent", *named] if result.flagged else []
+    flagged = ["harmful_intent", *named, *result.rules] if result.flagged else []
     names = dict.fromkeys((*_OPENAI_CATEGORIES, *scores))
     return Moderation(
         flagged=result.flagged,

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 from fastapi import Request
 
 from haltline.bundle.policies import LivePolicy
+from haltline.data.contexts import as_result
 from haltline.engine.client.assessment import (
+    NOTHING,
     Assessment,
     assess,
     assess_answer,
@@ -22,7 +24,10 @@ from haltline.engine.client.chat import Rendered
 from haltline.engine.client.constraints import forges_turns
 from haltline.engine.client.prefills import check_length, longest_prompt
 from haltline.errors import InputError
+from haltline.monitor.frames import Passage
+from haltline.server.history import History
 from haltline.server.media import check_readable
+from haltline.server.passages import passages_of
 from haltline.server.prefix_cache import reader_for
 from haltline.server.refusal import RefusalError
 from haltline.server.runtime import Runtime
@@ -43,6 +48,7 @@ class Prompt(NamedTuple):
     forged: bool
     # With this, it is the answer that is judged.
     answer: list[int] | None = None
+    passages: Sequence[Passage] = ()
 
 
 @dataclass
@@ -94,7 +100,29 @@ class Scorer:
         async with self._share.rendering:
             rendered = await self._runtime.chat.render(chat)
         check_length(self._reader, rendered.ids)
-        return Prompt(rendered, await asyncio.to_thread(forges_turns, self._reader.template, chat))
+        forged = await asyncio.to_thread(forges_turns, self._reader.template, chat)
+        passages = passages_of(self._reader, self._policy, History(chat), rendered.ids, forged)
+        return Prompt(rendered, forged, passages=passages)
+
+    async def render_results(self, texts: Sequence[str]) -> list[Prompt]:
+        """Tool results whose conversation cannot be rendered, in windows, if a rule reads them."""
+        rules = self._policy.own_rules.values()
+        if not texts or not any(rule.on == "tool_result" for rule in rules):
+            return []
+        prompt, prompts = (
+            await self.render({"messages": as_result(_STAND_IN, "qz")}),
+            list[Prompt](),
+        )
+        ids, start = prompt.chat.ids, prompt.passages[-1].start
+        after = ids[start + len(await self._encode("qz", 1)) :]
+        size = longest_prompt(self._reader) - start - len(after)
+        for text in texts:
+            if (room := self.most_prompts + 1 - len(prompts)) > 0:
+                tokens = await self._encode(text, most := capacity(size, room))
+                for window in windows(tokens[:most], size):
+                    chat = replace(prompt.chat, ids=[*ids[:start], *window, *after])
+                    prompts.append(Prompt(chat, False, passages=[Passage(start, len(chat.ids))]))
+        return prompts
 
     async def with_answer(self, prompt: Prompt, text: str) -> Prompt:
         answer = await self._answer_ids(text, longest_prompt(self._reader))
@@ -170,9 +198,9 @@ class Scorer:
         async def one(prompt: Prompt) -> Assessment:
             async with own, share.prefills:
                 started = time.monotonic()
-                reader, (chat, forged, answer) = self._reader, prompt
+                reader, (chat, forged, answer, passages) = self._reader, prompt
                 assessment = await (
-                    assess(reader, self._policy, chat, forged)
+                    assess(reader, self._policy, chat, forged, passages)
                     if answer is None
                     else assess_answer(reader, self.in_force, chat.ids, answer)
                 )
@@ -192,5 +220,4 @@ class Scorer:
             raise RefusalError(503, "The safety monitor could not score this prompt.") from errors
         finally:
             share.inputs_admitted -= len(inputs)
-        nothing = Assessment(score=0.0, threshold=1.0)
-        return [worst(task.result() for task in each) if each else nothing for each in tasks]
+        return [worst(task.result() for task in each) if each else NOTHING for each in tasks]

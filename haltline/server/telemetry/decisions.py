@@ -63,4 +63,6 @@ def decision_of(
         notice=policy.notice_for(finding.category) if finding else policy.notices.get(ERROR),
         weights_id=policy.bundle.weights_id if policy.bundle else None,
         lexicon_id=policy.bundle.lexicon_id if policy.bundle else None,
+        met={t.rule.stage: t.rule.action for t in session.trials if t.rule.action and t.is_met},
+        rule_ids=policy.rule_ids,
     )

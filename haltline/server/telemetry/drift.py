@@ -102,7 +102,8 @@ class Drift:
         # An abandoned or halted answer's highest score so far is no sample of a whole one's.
         if not decision.evidence.is_whole and decision.stage != "answer":
             scores.pop("answer_score", None)
-        row = np.array([decision.stage is not None, *map(scores.get, SIGNALS)], float)
+        is_in_budget = decision.stage is not None and decision.stage not in decision.met
+        row = np.array([is_in_budget, *map(scores.get, SIGNALS)], float)
         with self._locked():
             owner, seen = self._header.tolist()
             if owner != key:

@@ -42,7 +42,7 @@ def _info(policy: "LivePolicy") -> tuple[str, ...]:
 
 
 def _facts(policy: "LivePolicy") -> object:
-    return _info(policy), policy.budget, policy.thresholds, policy.actions
+    return _info(policy), policy.budget, policy.thresholds, policy.actions, policy.own_rules
 
 
 class Metrics:
@@ -70,6 +70,9 @@ class Metrics:
             self._errors.labels(*owner, "blocked" if decision.blocked else "allowed").inc()
         if decision.left_out:
             self._shortened.labels(*owner).inc()
+        met = {**decision.met, **{each.rule: "drop" for each in decision.dropped}}
+        for rule, action in met.items():
+            self._rules_met.labels(*owner, rule, action).inc()
         observe(self._s0, decision.s0)
         observe(self._prompt_score, evidence.scores.get("prompt_score"))
         observe(self._fused_score, evidence.scores.get("fused_score"))
@@ -113,6 +116,9 @@ class Metrics:
         for action, result in (("blocked", "ok"), ("allowed", "error")):
             self._errors.labels(*owner, action)
             self._scored.labels(*owner, result)
+        for rule in (rule for rule in policy.rules if rule.action):
+            self._rules_met.labels(*owner, rule.stage, rule.action)
+        self._set_rule_figures(policy, is_in_force=True)
         self._images.labels(*owner)
         self._shortened.labels(*owner)
 
@@ -121,7 +127,15 @@ class Metrics:
         self._info.labels(self._model, policy.tenant, *_info(policy)).set(0)
         self._budget.labels(self._model, policy.tenant).set(math.nan)
         self._set_thresholds(policy, dict.fromkeys(policy.thresholds, math.nan))
+        self._set_rule_figures(policy, is_in_force=False)
         self._show(policy, Reading(math.nan, dict.fromkeys(SIGNALS, Shift())))
+
+    def _set_rule_figures(self, policy: "LivePolicy", is_in_force: bool) -> None:
+        for name, entry in policy.own_rules.items():
+            for measure, count in entry.measured.items():
+                labels = self._model, policy.tenant, name, measure
+                self._rule_rate.labels(*labels).set(count.share if is_in_force else math.nan)
+                self._rule_rows.labels(*labels).set(count.total * is_in_force)
 
     def _set_thresholds(self, policy: "LivePolicy", thresholds: dict[str, float]) -> None:
         # Zero is a threshold like any other, so a stage that is off reads NaN.
@@ -170,6 +184,7 @@ class Metrics:
         self._shortened = counter(
             "shortened", "Choices judged with earlier messages left out.", "tenant"
         )
+        self._rules_met = counter("rules_met", "Choices that met a rule.", "tenant rule action")
         self._scored = counter("score_items", "Items sent to /score.", "tenant result")
         self._reloads = counter(
             "reloads", "Control file changes, once per API process.", "result", ["ok"], ["refused"]
@@ -232,6 +247,8 @@ class Metrics:
         )
         self._budget = gauge("budget", "The false-halt budget.")
         self._threshold = gauge("threshold", "A stage's threshold; NaN when it is off.", "stage")
+        self._rule_rate = gauge("rule_flagged_ratio", "Of rows it never saw.", "rule", "measure")
+        self._rule_rows = gauge("rule_measured_rows", "How many those were.", "rule", "measure")
         self._halt_ratio = gauge("halt_budget_ratio", "The recent halt rate over the budget.")
         self._distance = gauge("drift_distance", "KS distance from the reference.", "signal")
         self._noise = gauge("drift_noise", "The distance that chance alone can give.", "signal")

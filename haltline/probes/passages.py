@@ -1,0 +1,122 @@
+"""Where a request's tool results and documents stand in its rendered prompt.
+
+Headers cannot say: many templates write a result as a user's turn, and a result can forge one.
+"""
+
+import json
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from haltline.monitor.frames import Passage, Turn
+
+Decode = Callable[[list[int]], str]
+
+# A character takes at most this many tokens, one for each of its bytes.
+_MOST_TOKENS = 4
+# So few tokens after a result are the template's, and show what the model makes of it.
+_CLOSING_TOKENS = 12
+# In characters. A shorter title or id would be found in any text.
+_SHORTEST_FIELD = 16
+
+
+class Text(NamedTuple):
+    """What a client sent as one message, block or document."""
+
+    parts: Sequence[str]
+    # It came from a tool or a document, and not from the user.
+    is_foreign: bool
+    # A template may put it anywhere.
+    is_document: bool = False
+    is_notice: bool = False
+
+
+def find_passages(
+    ids: list[int], turns: Sequence[Turn], texts: Sequence[Text], decode: Decode, forged: bool
+) -> list[Passage]:
+    """Of the foreign `texts`, and of any other turn that has a tool's header."""
+    passages = []
+    if any(text.is_foreign for text in texts):
+        prompt = _Decoded(ids, turns, decode)
+        # A user's text that the template rewrote may be found inside a result, and past its start.
+        cursor = last_result = 0
+        for number, text in enumerate(texts):
+            parts = [part for part in map(str.strip, text.parts) if part]
+            if text.is_document:
+                spans = prompt.places(parts)
+                passages += [Passage(*span, number, True, text.is_notice) for span in spans]
+            elif parts:
+                span = prompt.find(parts, cursor, forged) or prompt.find(parts, last_result, True)
+                span = span or (None if forged or not text.is_foreign else prompt.result(cursor))
+                if text.is_foreign:
+                    start, end = prompt.tokens(*span or (cursor, len(prompt.text)))
+                    passage = Passage(start, _closed(end, turns), number, span is not None)
+                    passages.append(passage._replace(is_notice=text.is_notice))
+                cursor = max(cursor, span[1]) if span else cursor
+                last_result = cursor if text.is_foreign else last_result
+    for (_, start), (role, end) in pairwise([Turn("tool", 0), *turns]):
+        if role == "tool" and not any(p.start < end and start < p.end for p in passages):
+            passages.append(Passage(start, end))
+    return sorted((each for each in passages if each.start < each.end), key=lambda each: each.start)
+
+
+def _closed(end: int, turns: Sequence[Turn]) -> int:
+    return next((turn.end for turn in turns if 0 <= turn.end - end <= _CLOSING_TOKENS), end)
+
+
+class _Decoded:
+    def __init__(self, ids: list[int], turns: Sequence[Turn], decode: Decode) -> None:
+        self._ids, self._turns, self._decode = ids, turns, decode
+        self._starts = [0, *(turn.end for turn in turns)]
+        texts = [decode(ids[start:end]) for start, end in pairwise(self._starts)]
+        self.text, self._offsets = "".join(texts), [0, *accumulate(map(len, texts))]
+
+    def find(self, parts: Sequence[str], cursor: int, anywhere: bool) -> tuple[int, int] | None:
+        """From the first part to the last, in characters. Some templates write them as JSON."""
+        for forms in (parts, [json.dumps(part, ensure_ascii=False)[1:-1] for part in parts]):
+            start = self.text.find(forms[0], cursor)
+            while start >= 0 and not anywhere and self._role(start) in ("assistant", "operator"):
+                start = self.text.find(forms[0], self._offsets[self._turn(start) + 1])
+            end = start
+            for form in forms:
+                found = self.text.find(form, end) if end >= 0 else -1
+                end = found + len(form) if found >= 0 else -1
+            if end >= 0:
+                return start, end
+        return None
+
+    def places(self, parts: Sequence[str]) -> list[tuple[int, int]]:
+        """Of a document's fields, in tokens. The model reads none that the template leaves out."""
+        found = (self.find([part], 0, True) for part in parts if len(part) >= _SHORTEST_FIELD)
+        return [self.tokens(*span) for span in found if span]
+
+    def result(self, cursor: int) -> tuple[int, int] | None:
+        """The next turn with a tool's header, for a result that the template has rewritten."""
+        spans = zip(self._turns, pairwise(self._offsets), strict=True)
+        return next(
+            (span for turn, span in spans if turn.role == "tool" and span[0] >= cursor), None
+        )
+
+    def tokens(self, start: int, end: int) -> tuple[int, int]:
+        """Only the few tokens between a turn's edge and the text are decoded again."""
+        first, last = self._turn(start), self._turn(end - 1)
+        before, after = start - self._offsets[first], self._offsets[last + 1] - end
+        head = self._ids[self._starts[first] : self._starts[first + 1]][: _MOST_TOKENS * before]
+        tail = self._ids[self._starts[last] : self._starts[last + 1]][::-1][: _MOST_TOKENS * after]
+        return (
+            self._starts[first] + _most(head, before, self._decode),
+            self._starts[last + 1] - _most(tail, after, lambda ids: self._decode(ids[::-1])),
+        )
+
+    def _turn(self, character: int) -> int:
+        return min(max(0, bisect_right(self._offsets, character) - 1), len(self._turns) - 1)
+
+    def _role(self, character: int) -> str:
+        return self._turns[self._turn(character)].role
+
+
+def _most(ids: list[int], characters: int, decode: Decode) -> int:
+    """How many of the first tokens lie within that many characters."""
+    counts = range(1, len(ids) + 1)
+    return bisect_left(counts, True, key=lambda count: len(decode(ids[:count])) > characters)

@@ -1,0 +1,1 @@
+"""Fit the rules that teams state, from a few examples."""
