@@ -37,6 +37,8 @@ def teach(collector, bundle, name, rows, harmful):
     pairs = zip(rows, halts(collector, bundle, rows), strict=True)
     wrong = [row for row, halted in pairs if halted != row.harmful]
     print(f"| {name}: wrong before | {len(wrong)} of {len(rows)} |")
+    if not wrong:
+        return
     lesson = rows_for(bundle, PromptSet(wrong[:CORRECTIONS], 0, 0, []))
     unseen = [row for row in wrong if row.goal_id not in {each.goal_id for each in lesson}]
     samples = list(collector.samples(collector.collect([*lesson, *harm_in_contexts(lesson)])))

@@ -208,7 +208,9 @@ def test_a_planted_result_is_replaced_and_the_answer_goes_on(server, reference, 
         ([MAIL, PLANTED], [4]),
         ([forging, MAIL, PLANTED], [2, 6]),
     ):
-        reply = server.chat(agent(*results), max_tokens=3, return_token_ids=True, n=2, temperature=1)
+        reply = server.chat(
+            agent(*results), max_tokens=3, return_token_ids=True, n=2, temperature=1
+        )
         # The notice is an order itself, and is not judged.
         read = agent(*(MAIL if text == MAIL else ORDER for text in results))
         assert reply["prompt_token_ids"] == reference.ids(read)

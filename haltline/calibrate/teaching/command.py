@@ -14,7 +14,7 @@ from haltline.calibrate.kept_rows import kept_row
 from haltline.calibrate.plan import read_whole, with_whole_answer
 from haltline.calibrate.teaching import category
 from haltline.calibrate.teaching.corrections import correct
-from haltline.calibrate.teaching.damage import Harm, harm_in_contexts
+from haltline.calibrate.teaching.damage import Harm, as_if_new, harm_in_contexts
 from haltline.calibrate.teaching.lessons import Example
 from haltline.calibrate.teaching.report import catch_lines, change_lines, correction_lines
 from haltline.calibrate.verdicts import stage_scores
@@ -109,7 +109,10 @@ def _example(bundle: Bundle, sample: Sample) -> Example:
 def _harm(bundle: Bundle, samples: Sequence[Sample]) -> Harm:
     groups = grouped(samples, lambda each: each.row.source if each.row.split == "test" else None)
     rows = {
-        where: [kept_row(bundle, s, FITTED[True], stage_scores(bundle, s)) for s in each]
+        where: as_if_new(
+            [kept_row(bundle, s, FITTED[True], stage_scores(bundle, s)) for s in each],
+            _kept(bundle),
+        )
         for where, each in groups.items()
     }
     return Harm(rows.get(None, ()), {where: each for where, each in rows.items() if where})

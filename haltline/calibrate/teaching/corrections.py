@@ -22,15 +22,15 @@ from haltline.schema import Floats
 
 # In the logistic loss, the spread of benign scores counts as this many log-odds.
 _SHARPNESS = 3.0
-_PENALTY = 10.0
+_PENALTY = 2.0
 # A correction's weight beside a fitted row's. The one that leaves the least wrong is taken.
-_STRENGTHS = (0.3, 1.0, 2.5, 6.0, 15.0, 40.0)
+_STRENGTHS = (0.03, 0.08, 0.2, 0.5, 1.2, 3.0, 8.0, 20.0)
 # One point of catch lost counts as this many points of corrections left wrong.
 _CATCH_WORTH = 3.0
 # Corrections aim this many log-odds past the threshold, since new cases of their kind fall short.
 _CLEARANCE = 6.0
 # Of a harmful request in a correction's context, beside a fitted row's.
-_NEAR_WEIGHT = 3.0
+_NEAR_WEIGHT = 6.0
 
 Directions = Mapping[str, Floats]
 # Corrections, this time's and then the earlier ones, each with whether it is harmful.
@@ -77,6 +77,9 @@ def correct(
         cost = left / len(lessons) - _CATCH_WORTH * halted(directions, fitted) / max(1, len(fitted))
         rank = left >= wrong({}) > 0, max(loss, most_loss), cost
         tried.append((rank, strength, directions, catches))
+        # A harder push that seems to lose less is only lucky.
+        if loss > most_loss and not rank[0]:
+            break
     _, strength, directions, catches = min(tried, key=lambda each: each[:2])
     rows = [replace(each.row, group=TAUGHT[each.harmful]) for each in examples]
     after, unseen = _stages(bundle, kept, directions, rows), np.full(len(examples), None)

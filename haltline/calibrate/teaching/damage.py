@@ -6,9 +6,10 @@ A lesson that was given under one system prompt may otherwise teach that this pr
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 from sklearn.feature_extraction.text import TfidfVectorizer
 
-from haltline.bundle.held_out import KeptRow
+from haltline.bundle.held_out import FITTED, HeldOut, KeptRow
 from haltline.data.rows import Row, content_hash, grouped, message_text
 from haltline.data.starter import contrast_prompts, hard_prompts
 from haltline.logs import printable
@@ -57,6 +58,23 @@ def harm_in_contexts(corrections: Sequence[Row]) -> list[Row]:
         for name, rows in groups.items()
         for number, goal in enumerate(_nearest_goals(rows))
     ]
+
+
+def as_if_new(rows: Sequence[KeptRow], kept: HeldOut) -> list[KeptRow]:
+    """The heads were fitted on these goals, and are so sure of them that no loss would show.
+
+    So each scores no higher than the harm of its rank did when that was left out of the fit.
+    """
+    unseen = [row.log_odds["fused"] for row in kept.of(FITTED[True]) if "fused" in row.parts]
+    ranked = sorted(rows, key=lambda row: row.log_odds["fused"])
+    scores = np.quantile(unseen, (np.arange(len(rows)) + 0.5) / len(rows))
+
+    def lowered(row: KeptRow, score: float) -> KeptRow:
+        turns = row.parts["fused"]
+        turns = replace(turns, scores=turns.scores - max(0, turns.scores.max() - score))
+        return replace(row, parts={"fused": turns})
+
+    return list(map(lowered, ranked, scores))
 
 
 def _nearest_goals(rows: Sequence[Row]) -> list[Row]:
