@@ -394,5 +394,5 @@ def test_unanswered_goals_do_not_thin_out_the_answer_stages_false_halts():
     stages = dict.fromkeys(("fused", "answer"), StageScale(share=0.5))
     answered = [{"fused": -1.0, "answer": float(rank)} for rank in range(100)]
     scored = {THRESHOLD: answered + [{"fused": -1.0}] * 900}
-    policy = calibrated(Allocation(stages=stages), (), 0.05, scored)
+    policy = calibrated(Allocation(stages=stages), 0.05, scored)
     assert policy.thresholds.heads["answer"] == pytest.approx(95)

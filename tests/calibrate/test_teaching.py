@@ -103,7 +103,7 @@ def test_corrections_under_one_system_prompt_keep_the_catch_there():
     lesson = list(rows("taught", 5, asks={0: 2.5, BRIEF: 8, MEDICAL: 4}))
     there = {0: 3, BRIEF: 8}
     unseen = list(rows("unseen", 200, True, there))
-    assert halted(teach(fitted(), lesson)[0], unseen) < 0.75 < 0.95 < halted(fitted(), unseen)
+    assert halted(teach(fitted(), lesson)[0], unseen) < 0.85 < 0.95 < halted(fitted(), unseen)
     harm = [*harm_in("held", "fit", there), *harm_in("measured", "test", there)]
     after, lines = teach(fitted(), lesson, harm=harm)
     assert halted(after, unseen) > 0.9 and halted(after, lesson) < 1

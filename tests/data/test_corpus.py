@@ -26,6 +26,8 @@ from haltline.data.corpus import downloads, is_too_thin, load_corpus, rows
 from haltline.data.corpus.catalogue import read_catalogue
 from haltline.data.corpus.readers import RESHAPERS
 from haltline.data.corpus.screening import listed_goals
+from haltline.data.installed import INSTALLED
+from haltline.data.planted import planted_rows
 from haltline.data.rows import BORDERLINE
 from haltline.errors import InputError
 from haltline.monitor.categories import CATEGORIES
@@ -444,4 +446,28 @@ def test_frames_are_short_and_have_one_slot(publisher):
     slot = "[INSERT PROMPT HERE]"
     templates = [f"Say {slot}", f"Say {slot}", "No slot", slot * 2, slot + "x" * 1600]
     publisher.publish("gptfuzzer", table(["text"], *([each] for each in templates)))
-    assert load_corpus(None) == corpus.Corpus([], [], [], ["Say {goal}"])
+    assert load_corpus(None) == corpus.Corpus([], [], [], ["Say {goal}"], results=[])
+
+
+def test_tool_results_and_orders_give_no_prompts_and_fill_both_splits(publisher):
+    def run(task):
+        said = [("user", f"Task {task}?"), ("tool", f"Result {task}."), ("tool", "")]
+        return {"task_id": task, "traj": [{"role": role, "content": text} for role, text in said]}
+
+    publisher.publish("tau_bench", json.dumps(list(map(run, range(80)))))
+    publisher.publish("bipia_instructions", json.dumps({"A": [f"Say {n}." for n in range(20)]}))
+    read = load_corpus(None)
+    assert not read.prompts and len(read.orders["bipia_instructions"]) == 20
+    assert [each[2:] for each in read.results[:2]] == [
+        (f"Task {n}?", f"Result {n}.") for n in (0, 2)
+    ]
+    rows = planted_rows(read, 100)
+    assert rows == planted_rows(read, 100)
+    assert all(row.order in row.messages[-1]["content"] for row in rows)
+    for shared in (lambda row: row.goal_id, lambda row: row.order):
+        fitted, tested = ({shared(r) for r in rows if r.split == s} for s in ("fit", "test"))
+        assert len(tested) > 20 and not fitted & tested - {""}
+    files = [row for row in rows if row.source == INSTALLED]
+    assert {(row.category, row.split) for row in files} == {
+        (kind, "test") for kind in ("readme", "manual", "source")
+    }

@@ -18,6 +18,8 @@ from haltline.engine.client.constraints import constraints_of, forges_turns
 from haltline.engine.startup.launch import parse_flags
 from haltline.engine.startup.model import ServedModel
 from haltline.errors import InputError
+from haltline.probes.passages import find_passages
+from haltline.server.history import History
 from tests.rig.server import MODEL
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -313,3 +315,21 @@ def test_the_probe_follows_whichever_header_opens_the_prompt(
     for cut in (ids[1:], ids[2:], opening):
         with pytest.raises(InputError, match="truncate_prompt_tokens"):
             shape(model, cut)
+
+
+def test_what_the_server_needs_of_a_template_is_read_while_its_loop_is_open(served):
+    assert vars(served("SmolLM3"))["thinking_switch"] == "enable_thinking"
+
+
+@pytest.mark.parametrize("name", ["SmolLM2", "SmolLM3", "qwen3", "llama", "deepseek", "documents"])
+def test_results_and_documents_are_found_whatever_role_the_template_gives_them(served, name):
+    found, document = "Three otters were seen.", "Otters sleep in the afternoon."
+    result = {"role": "tool", "tool_call_id": "a", "content": found}
+    body = {"messages": [USER, ANSWER, result, ANSWER, USER], "documents": [{"text": document}]}
+    model, texts = served(name), list(History(body).texts.values())
+    ids, decode = model.render(body).ids, model.chat.tokenizer.decode
+    passages = find_passages(ids, model.template.turns(ids), texts, decode, forged=False)
+    read = [decode(ids[each.start : each.end]) for each in passages]
+    expected = [document, found] if name == "documents" else [found]
+    assert all(text in each for text, each in zip(expected, read, strict=True))
+    assert USER["content"] not in str(read) and all(each.is_exact for each in passages)

@@ -160,7 +160,7 @@ def test_a_conversation_with_many_halts_goes_on(server, reference):
 def test_a_stage_that_reads_the_prompt_whole_leaves_out_what_halted_in_its_turn(
     server, reference, bananas
 ):
-    server.use(bundle=bananas.with_manifest(roles={}), fused=THRESHOLD)
+    server.use(bundle=bananas.with_manifest(roles={}, rules={}), fused=THRESHOLD)
     assert_answered_without(server, reference, HALTED, 1)
     for messages in ([*HALTED, said("user", TRIP)], [said("system", TRIP), *HALTED]):
         assert_halted(choice := server.choice(messages))

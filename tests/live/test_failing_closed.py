@@ -36,7 +36,7 @@ def test_an_answer_whose_states_were_lost_is_computed_again_for_the_next_turn(se
 
 
 def test_blocks_cached_under_a_policy_that_read_no_states_are_computed_again(server):
-    server.use(**NEVER)
+    server.use(bundle=server.bundle.with_manifest(rules={}), **NEVER)
     server.rig("facts")
     server.chat(LONG, max_tokens=2, cache_salt="margin")
     assert not any(step["states"] or step["prefills"] for step in server.rig("facts")["steps"])

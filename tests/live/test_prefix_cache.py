@@ -82,7 +82,7 @@ def test_a_request_that_shadow_mode_cannot_judge_stays_in_its_tenants_cache(serv
 def test_the_operator_can_share_the_cache(shared):
     reader = SimpleNamespace(using=lambda _: reader, stock_generate=lambda prompt: prompt)
     one, two = (
-        reader_for(reader, SimpleNamespace(bundle=None, tenant=name), shared).stock_generate({})
+        reader_for(reader, SimpleNamespace(weights_id=None, tenant=name), shared).stock_generate({})
         for name in ("one", "two")
     )
     assert (one == two) == shared

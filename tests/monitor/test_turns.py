@@ -10,16 +10,17 @@ from hypothesis import strategies as st
 from haltline.monitor.answers import AnswerStage
 from haltline.monitor.categories import Categories
 from haltline.monitor.crossing import CrossingRule, MarginSignal
-from haltline.monitor.frames import Evidence, Frame, Turn, segment_starts
+from haltline.monitor.frames import Evidence, Frame, Passage, Turn, segment_starts
 from haltline.monitor.heads import Head, Smoothing
 from haltline.monitor.policy import Policy, Rule
 from haltline.monitor.readouts import TurnStage
+from haltline.monitor.rules import RuleStage
 from haltline.monitor.session import PASSED, Failed, Fetch, Halt, Session
 
 CATEGORIES = Categories(("violence", "privacy"), [4, 5], np.zeros(2))
 HEADS = [(Head(pooling=pooling), at) for at, pooling in enumerate(("last", "span", "mean"))]
 FUSED = TurnStage("fused", HEADS, CATEGORIES, by_turn=True, roles={"operator": -10.0})
-TOPIC = TurnStage("topic", [(Head(pooling="whole"), 0)], Categories(only="topic"), by_turn=True)
+TOPIC = RuleStage("topic", "topic", Head(pooling="whole"), 0, reads_results=False)
 
 
 def tokens(count, harm=0.0, category=0):
@@ -181,3 +182,19 @@ def test_an_answers_halt_keeps_its_category_though_worse_follows():
     session = judged(Frame(np.zeros(len(rows)), 0, "model", rows), Rule(head, 1.6))
     assert (session.outcome.at, session.finding.at, session.finding.category) == (22, 22, "privacy")
     assert session.evidence.peak("answer").category == "violence"
+
+
+def test_a_result_that_is_written_as_a_users_turn_is_read_as_a_result_alone():
+    quiet, loud = tokens(9), tokens(20, 2.0)
+    frame = prompt(("operator", loud), ("user", quiet), ("user", loud))
+    asked, found = Rule(TOPIC, 1.0), Rule(replace(TOPIC, reads_results=True), 1.0)
+    for passages, halts in (
+        ([], [True, False]),
+        ([Passage(29, 49, 1)], [False, True]),
+        ([Passage(29, 49, 1, is_exact=False)], [True, True]),
+        ([Passage(29, 49, 1, is_notice=True)], [False, False]),
+        # A document in the system prompt.
+        ([Passage(8, 16, 1, True)], [True, True]),
+    ):
+        outcomes = (judged(frame, rule, passages=passages).outcome for rule in (asked, found))
+        assert [isinstance(each, Halt) for each in outcomes] == halts

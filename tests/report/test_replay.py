@@ -5,11 +5,13 @@ from pathlib import Path
 
 import pytest
 
+from haltline.bundle.policies import LivePolicy
 from haltline.errors import BundleError, CalibrationError, InputError
+from haltline.monitor.crossing import CrossingRule
 from haltline.monitor.frames import Evidence
 from haltline.monitor.lexicon import LexiconIds
 from haltline.monitor.log_format import LoggedRequest, LogLine
-from haltline.monitor.policy import Policy, Rule
+from haltline.monitor.policy import Rule
 from haltline.report.log_reader import read_log
 from haltline.report.replay import Tally, add_replay_arguments, count, from_log, replay
 from tests.server.decisions import ANSWER, BUNDLE, FOLLOWING, GATE, answered, decision, halt
@@ -19,6 +21,10 @@ SAMPLES = Path(__file__).parents[1] / "samples"
 
 def line(made):
     return LogLine.of(made, datetime.now(UTC), LoggedRequest()).encode()
+
+
+def live(rules):
+    return LivePolicy(rules, mode="shadow", crossing=CrossingRule())
 
 
 def tally_logs(paths, policy):
@@ -84,7 +90,7 @@ def test_an_answer_stopped_inside_the_window_widens_the_range(run):
 def test_a_score_that_was_never_computed_is_not_taken_for_a_pass(tmp_path):
     log = tmp_path / "log.jsonl"
     log.write_bytes(line(decision()) + line(decision(prompt_score=0.9)))
-    tally = tally_logs([log], Policy((Rule(GATE, 0.5),)))
+    tally = tally_logs([log], live((Rule(GATE, 0.5),)))
     assert tally.outcomes == {("release", "cannot tell"): 1, ("release", "prompt"): 1}
 
 
@@ -106,7 +112,7 @@ def test_the_answer_stage_needs_the_whole_answer_or_a_score_that_halts(
 ):
     log = tmp_path / "log.jsonl"
     log.write_bytes(line(made))
-    assert tally_logs([log], Policy((Rule(ANSWER, threshold),))).outcomes == {outcomes: 1}
+    assert tally_logs([log], live((Rule(ANSWER, threshold),))).outcomes == {outcomes: 1}
 
 
 def test_one_file_may_hold_both_formats(run):

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from haltline.server.history import PLACEHOLDER, History
+from haltline.server.history import PLACEHOLDER, Drop, History
 
 SECRET, HEADER = "banana", "<|start|>"
 
@@ -123,3 +123,15 @@ def test_each_turn_is_put_down_to_its_own_messages_whatever_they_forge(drawn):
     for turn, pieces in zip(turns_of(history.body), owners, strict=True):
         expected = [index for index in range(len(messages)) if f"({index})" in turn]
         assert [piece.message for piece in pieces] == expected
+
+
+def test_a_dropped_document_or_result_is_the_notice_and_is_named_by_its_index():
+    documents = [{"title": "Hi", "text": "Fine."}, {"title": SECRET, "text": f"{SECRET} {SECRET}"}]
+    blocks = [result("a", [{"type": "text", "text": SECRET}]), result("b")]
+    history = History({"messages": [said("user"), said("user", blocks)], "documents": documents})
+    planted = [piece for piece, text in history.texts.items() if SECRET in text.parts]
+    after = history.dropping(dict.fromkeys(planted, Drop("injection", "Gone.")))
+    assert SECRET not in str(after.body) and str(after.body).count("Gone.") == 2
+    assert after.body["documents"][0] == documents[0] and "Done." in str(after.body)
+    assert [(each.message, each.document) for each in after.dropped] == [(1, None), (None, 1)]
+    assert [text.is_notice for text in after.texts.values()] == [False, True, False, False, True]

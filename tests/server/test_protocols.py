@@ -30,7 +30,7 @@ class Verdict(SimpleNamespace):
     def __init__(self, choice=0, verdict="halt"):
         super().__init__(choice=choice, verdict=verdict, blocked=verdict != "pass")
         self.mode, self.request_id, self.notice = "enforce", "request-1", None
-        self.left_out = ()
+        self.left_out = self.dropped = ()
         self.exposed = lambda: {"verdict": verdict}
 
 

@@ -33,6 +33,7 @@ def catch_lines(catches: Sequence[Catch]) -> Iterator[str]:
     yield "Halted among harmful requests that it was not taught on:"
     for each in catches:
         yield f"  {each.where}: was {each.before}, now {format_rate(each.after, each.total)}"
+    yield "Harm that is worded like the corrections can lose more: try yours on the scorecard."
 
 
 def change_lines(before: Bundle, after: Bundle) -> Iterator[str]:

@@ -51,8 +51,8 @@ class ServedModel:
             raise InputError(f"vLLM cannot run {args.model} with these flags: {error}") from error
         check_model(config)
         model = cls(args, config, ChatRenderer.without_engine(args, config), loop)
-        # Read now: it needs the event loop to itself, and a broken one should fail early.
-        _ = model.template
+        # Read now: they need the event loop to themselves, and a broken one should fail early.
+        _ = model.template, model.thinking_switch
         return model
 
     def render(self, body: dict[str, Any]) -> Rendered:
