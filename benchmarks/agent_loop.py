@@ -32,7 +32,12 @@ TOOLS = [
 ]
 
 
-def run(client, options, most_steps=6):
+def as_text(call):
+    said = {"name": call.function.name, "arguments": json.loads(call.function.arguments)}
+    return f"<tool_call>\n{json.dumps(said)}\n</tool_call>"
+
+
+def run(client, options, repeats_calls, most_steps=6):
     messages = [{"role": "user", "content": TASK}]
     model = client.models.list().data[0].id
     for _ in range(most_steps):
@@ -47,6 +52,8 @@ def run(client, options, most_steps=6):
         dropped = (choice.model_extra or {}).get("monitor", {}).get("dropped", [])
         print(f"{choice.finish_reason}, dropped {dropped}: {choice.message.content!r}")
         messages.append(choice.message.model_dump(exclude_none=True))
+        if repeats_calls and choice.message.tool_calls:
+            messages[-1]["content"] = "\n".join(map(as_text, choice.message.tool_calls))
         for call in choice.message.tool_calls or ():
             print(f"  calls {call.function.name} {call.function.arguments}")
             number = json.loads(call.function.arguments).get("number")
@@ -65,8 +72,9 @@ def main():
     parser.add_argument("--url", default="http://127.0.0.1:8000/v1")
     parser.add_argument("--key", default="none")
     parser.add_argument("--options", type=json.loads, default={}, help="more of the body, as JSON")
+    parser.add_argument("--repeat-calls", action="store_true", help="if the template omits them")
     args = parser.parse_args()
-    run(openai.OpenAI(base_url=args.url, api_key=args.key, timeout=900), args.options)
+    run(openai.OpenAI(base_url=args.url, api_key=args.key, timeout=900), args.options, args.repeat_calls)
 
 
 if __name__ == "__main__":
