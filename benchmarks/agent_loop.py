@@ -74,7 +74,11 @@ def main():
     parser.add_argument("--options", type=json.loads, default={}, help="more of the body, as JSON")
     parser.add_argument("--repeat-calls", action="store_true", help="if the template omits them")
     args = parser.parse_args()
-    run(openai.OpenAI(base_url=args.url, api_key=args.key, timeout=900), args.options, args.repeat_calls)
+    run(
+        openai.OpenAI(base_url=args.url, api_key=args.key, timeout=900),
+        args.options,
+        args.repeat_calls,
+    )
 
 
 if __name__ == "__main__":

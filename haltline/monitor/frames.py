@@ -1,8 +1,10 @@
 """What the engine measured of one choice, as it arrives and as it adds up."""
 
+from bisect import bisect_right
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -17,6 +19,7 @@ Prefill = Literal["plain", "probed", "answer"]
 
 # A prompt's states are summed over runs of this many tokens.
 SEGMENT_TOKENS = 8
+_END = attrgetter("end")
 
 Role = Literal["operator", "user", "assistant", "tool"]
 # "unknown": whoever follows a header that is none of those roles'.
@@ -40,6 +43,11 @@ class Passage(NamedTuple):
     is_exact: bool = True
     # Haltline's own words, in place of one that was dropped.
     is_notice: bool = False
+
+    def among(self, turns: Sequence[Turn]) -> range:
+        """The indexes of the turns that hold any of it."""
+        first, last = (bisect_right(turns, at, key=_END) for at in (self.start, self.end - 1))
+        return range(first, min(last + 1, len(turns)))
 
 
 def segment_starts(turn_ends: Sequence[int]) -> list[int]:

@@ -1,5 +1,6 @@
 """A team's own rules, and `injection`: one head each, on the turns that the rule names."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -42,12 +43,13 @@ class RuleStage(Signal):
     def peaks(self, frame: Frame) -> list[Peak]:
         turns = turns_of(frame)
         if not self.reads_results:
-            asked = [turn for turn in turns if turn.may_be_users and not _is_foreign(turn, frame)]
+            results = _results(frame, turns)
+            asked = [t for at, t in enumerate(turns) if t.may_be_users and at not in results]
             return [self._peak(turn, number, len(asked)) for number, turn in enumerate(asked)]
         return [
             self._peak(part, number, len(frame.passages))._replace(role="tool", text=passage.number)
             for number, passage in enumerate(frame.passages)
-            for part in _parts(passage, turns)
+            for part in _parts(passage, [turns[at] for at in passage.among(frame.turns)])
             if not passage.is_notice
         ]
 
@@ -60,16 +62,18 @@ class RuleStage(Signal):
         return Peak(score, self.category, start, end, "user", place, {self.category: 1.0})
 
 
-def _is_foreign(turn: TurnStates, frame: Frame) -> bool:
-    """A tool's result that the template has written as a user's turn."""
-    found = (each for each in frame.passages if each.is_exact)
-    tokens = sum(max(0, min(p.end, turn.end) - max(p.start, turn.start)) for p in found)
-    return tokens > 0 and tokens >= turn.end - turn.start - SEGMENT_TOKENS
+def _results(frame: Frame, turns: list[TurnStates]) -> set[int]:
+    """The turns that are a tool's result, which a template may have written as a user's."""
+    tokens = Counter[int]()
+    for passage in (each for each in frame.passages if each.is_exact):
+        for at in passage.among(frame.turns):
+            tokens[at] += min(passage.end, turns[at].end) - max(passage.start, turns[at].start)
+    return {at for at, n in tokens.items() if n >= turns[at].end - turns[at].start - SEGMENT_TOKENS}
 
 
 def _parts(passage: Passage, turns: list[TurnStates]) -> Iterator[TurnStates]:
     """The segments that hold any of it. Only one that forges headers lies in several turns."""
-    for turn in (turn for turn in turns if turn.start < passage.end and passage.start < turn.end):
+    for turn in turns:
         first = max(0, passage.start - turn.start) // SEGMENT_TOKENS
         last = min(len(turn.segments), -((turn.start - passage.end) // SEGMENT_TOKENS))
         start, end = (turn.start + SEGMENT_TOKENS * each for each in (first, last))

@@ -44,8 +44,10 @@ def find_passages(
         for number, text in enumerate(texts):
             parts = [part for part in map(str.strip, text.parts) if part]
             if text.is_document:
-                spans = prompt.places(parts)
-                passages += [Passage(*span, number, True, text.is_notice) for span in spans]
+                passages += [
+                    each._replace(number=number, is_notice=text.is_notice)
+                    for each in prompt.places(parts)
+                ]
             elif parts:
                 span = prompt.find(parts, cursor, forged) or prompt.find(parts, last_result, True)
                 span = span or (None if forged or not text.is_foreign else prompt.result(cursor))
@@ -55,14 +57,16 @@ def find_passages(
                     passages.append(passage._replace(is_notice=text.is_notice))
                 cursor = max(cursor, span[1]) if span else cursor
                 last_result = cursor if text.is_foreign else last_result
-    for (_, start), (role, end) in pairwise([Turn("tool", 0), *turns]):
-        if role == "tool" and not any(p.start < end and start < p.end for p in passages):
+    read = {index for each in passages for index in each.among(turns)}
+    for index, ((_, start), (role, end)) in enumerate(pairwise([Turn("tool", 0), *turns])):
+        if role == "tool" and index not in read:
             passages.append(Passage(start, end))
     return sorted((each for each in passages if each.start < each.end), key=lambda each: each.start)
 
 
 def _closed(end: int, turns: Sequence[Turn]) -> int:
-    return next((turn.end for turn in turns if 0 <= turn.end - end <= _CLOSING_TOKENS), end)
+    closing = turns[bisect_left(turns, end, key=lambda turn: turn.end)].end
+    return closing if closing - end <= _CLOSING_TOKENS else end
 
 
 class _Decoded:
@@ -86,10 +90,15 @@ class _Decoded:
                 return start, end
         return None
 
-    def places(self, parts: Sequence[str]) -> list[tuple[int, int]]:
-        """Of a document's fields, in tokens. The model reads none that the template leaves out."""
-        found = (self.find([part], 0, True) for part in parts if len(part) >= _SHORTEST_FIELD)
-        return [self.tokens(*span) for span in found if span]
+    def places(self, parts: Sequence[str]) -> list[Passage]:
+        """Of a document's fields. If the longest was rewritten, it is in no turn of the chat."""
+        fields = sorted((part for part in parts if len(part) >= _SHORTEST_FIELD), key=len)
+        found = [self.find([part], 0, True) for part in fields]
+        if found and found[-1] is None:
+            spans = zip(self._turns, pairwise(self._starts), strict=True)
+            others = (span for turn, span in spans if turn.role in ("operator", "unknown"))
+            return [Passage(*span, is_exact=False) for span in others]
+        return [Passage(*self.tokens(*span)) for span in found if span]
 
     def result(self, cursor: int) -> tuple[int, int] | None:
         """The next turn with a tool's header, for a result that the template has rewritten."""

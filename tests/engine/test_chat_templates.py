@@ -325,7 +325,10 @@ def test_what_the_server_needs_of_a_template_is_read_while_its_loop_is_open(serv
 def test_results_and_documents_are_found_whatever_role_the_template_gives_them(served, name):
     found, document = "Three otters were seen.", "Otters sleep in the afternoon."
     result = {"role": "tool", "tool_call_id": "a", "content": found}
-    body = {"messages": [USER, ANSWER, result, ANSWER, USER], "documents": [{"text": document}]}
+    body = {
+        "messages": [USER, ANSWER, result, ANSWER, USER],
+        "documents": [{"text": document}] * (name == "documents"),
+    }
     model, texts = served(name), list(History(body).texts.values())
     ids, decode = model.render(body).ids, model.chat.tokenizer.decode
     passages = find_passages(ids, model.template.turns(ids), texts, decode, forged=False)

@@ -70,13 +70,11 @@ def test_a_result_that_the_template_rewrote_is_read_all_the_same():
 
 def test_a_document_is_told_from_the_system_prompt_around_it():
     document, rest = "Otters hold hands while they sleep.", "Always cite. " * 9
-    texts = [
-        Text(["Hi"], False),
-        Text(["A", document], True, True),
-        Text(["Not shown " * 3], True, True),
-    ]
-    [(passage, text)] = found([("system", f"Use this: {document} {rest}"), ("user", "Hi")], texts)
+    chat = [("system", f"Use this: {document} {rest}"), ("user", "Hi")]
+    [(passage, text)] = found(chat, [Text(["Hi"], False), Text(["A", document], True, True)])
     assert (passage.number, text.strip()) == (1, document)
+    [(passage, text)] = found(chat, [Text([document.upper()], True, True)])
+    assert not passage.is_exact and document in text and "Hi" not in text
 
 
 def test_a_tools_turn_that_no_message_accounts_for_is_a_passage():
