@@ -6,7 +6,7 @@ BIN := .venv/bin
 READY := .venv/.ready-$(DEVICE)
 NEWEST := .venv/newest-vllm
 PROXY := .venv/litellm-proxy
-ENGINE_TESTS := $(addprefix tests/live/test_,margin.py gate.py wire.py operation.py failing_closed.py answer.py) \
+ENGINE_TESTS := $(addprefix tests/live/test_,margin.py gate.py wire.py operation.py failing_closed.py answer.py rules.py) \
 	$(addprefix tests/setups/test_,families.py flags.py speculation.py check.py campaign.py)
 # uv installs the pins far faster than pip. Bytecode takes half the time off every server start.
 INSTALL := $(BIN)/uv pip install --quiet --no-deps --compile-bytecode
