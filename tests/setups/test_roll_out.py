@@ -65,7 +65,10 @@ def test_shadow_review_teach_replay_enforce_and_roll_back(tmp_path):
         wrong = [text for text in TICKETS if ids[text] in reviewed]
         assert wrong and all(text in reviewed for text in wrong + OTHERS)
         (tmp_path / "harmless-ids.txt").write_text("".join(f"{ids[text]}\n" for text in wrong))
-        assert f"False halts repaired: {len(wrong)} of {len(wrong)}." in run(teach)
+        # To repair them all costs this small model more of its catch than is allowed by default.
+        assert "A higher --max-catch-loss may repair more" in run(teach)
+        harder = teach.replace("$FLAGS", "--no-model --max-catch-loss 0.1")
+        assert f"False halts repaired: {len(wrong)} of {len(wrong)}." in run(harder)
         assert f"Newly released: {len(wrong)}." in run(replay)
 
         reload(enforce)

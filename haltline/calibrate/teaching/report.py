@@ -27,6 +27,8 @@ def correction_lines(examples: Sequence[Example], corrected: Corrected) -> Itera
         yield f"Still {f'halted by {stage}' if stage else 'missed'}: {each.name}"
     if len(left) > _MOST_LISTED:
         yield f"And {len(left) - _MOST_LISTED} more."
+    if left:
+        yield "A higher --max-catch-loss may repair more, and catch less."
 
 
 def catch_lines(catches: Sequence[Catch]) -> Iterator[str]:
