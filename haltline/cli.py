@@ -18,6 +18,7 @@ from haltline.calibrate.options import (
 from haltline.check.options import add_check_arguments
 from haltline.errors import HaltlineError
 from haltline.logs import configure_logging
+from haltline.report.lessons import add_lessons_arguments, lessons
 from haltline.report.replay import add_replay_arguments, replay
 from haltline.report.why import add_why_arguments, why
 from haltline.server.options import add_serve_arguments
@@ -132,6 +133,9 @@ def _parser() -> argparse.ArgumentParser:
         commands.add_parser("replay", help="show what other thresholds would have done to a log")
     )
     add_why_arguments(commands.add_parser("why", help="say why a response was halted"))
+    add_lessons_arguments(
+        commands.add_parser("lessons", help="write a reviewer's corrections as a file for teach")
+    )
     return parser
 
 
@@ -144,6 +148,8 @@ def _run(args: argparse.Namespace, engine_flags: list[str]) -> int:
         replay(args, engine_flags)
     elif args.command == "why":
         why(args)
+    elif args.command == "lessons":
+        lessons(args)
     else:
         from haltline.engine.startup.launch import parse_flags
 

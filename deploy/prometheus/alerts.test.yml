@@ -55,6 +55,23 @@ tests:
               runbook: docs/monitoring.md#haltlinemonitorerrors
       - {alertname: HaltlineMonitorErrors, eval_time: 15m}
 
+  - name: a failing reviewer fires, but not for a rare fault or for verdicts of any kind
+    interval: 1m
+    input_series:
+      - {series: 'haltline_reviews_total{instance="a",tenant="t",result="safe"}', values: 0+8x30}
+      - {series: 'haltline_reviews_total{instance="a",tenant="t",result="slow"}', values: 0+2x30}
+      - {series: 'haltline_reviews_total{instance="b",tenant="t",result="unsafe"}', values: 0+50x30}
+      - {series: 'haltline_reviews_total{instance="b",tenant="t",result="undecided"}', values: 0+50x30}
+      - {series: 'haltline_reviews_total{instance="b",tenant="t",result="rejected"}', values: 0+1x30}
+    alert_rule_test:
+      - alertname: HaltlineReviewerFailing
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, tenant: t}
+            exp_annotations:
+              summary: The reviewer of tenant t is failing at a.
+              runbook: docs/monitoring.md#haltlinereviewerfailing
+
   - name: lasting drift fires, but not near the noise or on few samples
     interval: 1m
     input_series:

@@ -28,6 +28,18 @@ groups:
           summary: The monitor is failing on requests at {{ $labels.instance }}.
           runbook: docs/monitoring.md#haltlinemonitorerrors
 
+      # A question that is too long for the reviewer is no outage, so a few faults are let pass.
+      - alert: HaltlineReviewerFailing
+        expr: |
+          sum by (job, instance, tenant) (increase(haltline_reviews_total{result!~"safe|unsafe|undecided"}[10m]))
+            > 0.05 * sum by (job, instance, tenant) (increase(haltline_reviews_total[10m]))
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: The reviewer of tenant {{ $labels.tenant }} is failing at {{ $labels.instance }}.
+          runbook: docs/monitoring.md#haltlinereviewerfailing
+
       - alert: HaltlineDrift
         expr: haltline_drift_distance > haltline_drift_noise + 0.1 and haltline_drift_samples >= 200
         for: 30m

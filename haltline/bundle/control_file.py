@@ -18,6 +18,7 @@ from pydantic import (
 
 from haltline.bundle.json_places import Place, places
 from haltline.bundle.policies import ERROR, LivePolicy
+from haltline.bundle.review import FORMATS, Address, Format, Reviewing, split_url
 from haltline.bundle.rules import (
     FEWEST_EXAMPLES,
     MOST_CHARACTERS,
@@ -63,6 +64,17 @@ def _digest(text: str) -> str:
     return text.lower()
 
 
+def _url(text: str) -> str:
+    split_url(text.strip())
+    return text.strip()
+
+
+def _variable(name: str) -> str:
+    if not (name.isascii() and name.isidentifier()):
+        raise ValueError("give the name of an environment variable, such as GUARD_KEY, and no key")
+    return name
+
+
 def _hold(value: object) -> object:
     # A union's own first error would name only one of its forms.
     if value in (None, "auto", "all") or (type(value) is int and value >= 0):
@@ -103,6 +115,17 @@ class WantedRule(Record):
     notice: Notice | None = None
 
 
+class WantedReview(Record):
+    """Without a `url`, it changes only the share or the timeout of the top level's."""
+
+    url: Annotated[str, AfterValidator(_url)] | None = None
+    model: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] | None = None
+    format: Format | None = None
+    share: float | None = Field(default=None, gt=0, le=1, strict=True)
+    timeout: float | None = Field(default=None, gt=0, le=120, strict=True)
+    key_env: Annotated[str, AfterValidator(_variable)] | None = None
+
+
 class Overrides(Record):
     """What is left out stays as the level above set it."""
 
@@ -114,6 +137,10 @@ class Overrides(Record):
     notices: dict[str, Notice] = Field(default_factory=dict)
     categories: dict[str, Action] = Field(default_factory=dict)
     rules: dict[str, WantedRule] = Field(default_factory=dict)
+    # Null and false both switch it off.
+    review: Annotated[WantedReview | None, BeforeValidator(lambda v: None if v is False else v)] = (
+        None
+    )
 
 
 class Tenant(Overrides):
@@ -248,6 +275,7 @@ class ControlFile:
             own_budget=overrides.budget or above.own_budget,
             notices=notices,
             actions={**above.actions, **overrides.categories},
+            review=self._reviewing(above, overrides, (*place, "review")),
         )
         if policy.bundle is None:
             if policy.enforcing or overrides.budget:
@@ -256,9 +284,24 @@ class ControlFile:
             return policy
         try:
             is_changed = overrides.budget or overrides.categories or overrides.rules
-            return policy.refreshed() if is_changed else policy
+            return policy.refreshed() if is_changed or policy.review != above.review else policy
         except HaltlineError as error:
             raise self.fault((*place, "budget"), str(error)) from error
+
+    def _reviewing(self, above: LivePolicy, overrides: Overrides, at: Place) -> Reviewing | None:
+        if (wanted := overrides.review) is None:
+            return None if "review" in overrides.model_fields_set else above.review
+        if "fused" not in above.thresholds:
+            raise self.fault(at, "a reviewer needs a bundle, and its `default` policy")
+        limits = wanted.model_dump(include={"share", "timeout"}, exclude_none=True)
+        # An address is never put together from two levels, or a key could go to another host.
+        if wanted.url and wanted.model and wanted.format:
+            address = Address(wanted.url, wanted.model, wanted.format, wanted.key_env)
+            return Reviewing(address, **limits)
+        if above.review is None or wanted.url or wanted.model or wanted.format or wanted.key_env:
+            formats = ", ".join(FORMATS)
+            raise self.fault(at, f"give the reviewer's url, model and format (one of {formats})")
+        return replace(above.review, **limits)
 
     def _with_rule(self, above: LivePolicy, name: str, rule: WantedRule, at: Place) -> LivePolicy:
         if above.bundle is None:

@@ -9,6 +9,7 @@ from typing import Literal
 
 import numpy as np
 
+from haltline.bundle.review import Reviewing, bands
 from haltline.bundle.rules import FittedRule, RuleEntry, Statement, signal_of
 from haltline.bundle.store import Bundle
 from haltline.monitor.anchors import Anchors
@@ -51,6 +52,7 @@ class LivePolicy(Policy):
     fitted: Mapping[str, FittedRule] = field(default_factory=dict)
     # By category, and under None for any other halt.
     notices: Mapping[str | None, str] = field(default_factory=dict)
+    review: Reviewing | None = None
     # It may speak for any other tenant.
     gateway: bool = False
     # Only at the top level. The keys are digests, each with its tenant's name.
@@ -124,14 +126,17 @@ class LivePolicy(Policy):
         return replace(self, name=name, crossing=crossing, bundle=bundle).refreshed()
 
     def refreshed(self) -> "LivePolicy":
-        """With the rules that its bundle, budget and actions give."""
+        """With the rules that its bundle, budget, actions and reviewer give."""
         assert self.bundle is not None and self.name != "observe"
         calibrated, budget = self.bundle.policy(self.name), self.own_budget
         thresholds = calibrated.thresholds_for(budget) if budget else calibrated.thresholds
         spared = frozenset(n for n, action in self.actions.items() if action in ("log", "off"))
         logged = frozenset(name for name in spared if self.actions[name] == "log")
+        budget = budget or self.bundle.manifest.budget
+        doubtful = bands(calibrated, thresholds, budget, self.review.share) if self.review else {}
         rules = [
-            replace(r, spared=spared, logged=logged) for r in rules_of(self.bundle, thresholds)
+            replace(rule, spared=spared, logged=logged, band=doubtful.get(rule.stage))
+            for rule in rules_of(self.bundle, thresholds)
         ]
         rules += self._own_rules()
         # A result that is dropped reaches no model, so what it holds halts nothing.

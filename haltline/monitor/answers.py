@@ -83,9 +83,11 @@ class AnswerStage(Signal):
         averages = self._averages(evidence.averages.get(self.stage, values[0]), values, first)
         evidence.averages[self.stage] = averages[-1]
         peaks = evidence.peaks.setdefault(self.stage, {})
+        kinds = self.categories.likeliest_of_each(averages)
+        evidence.kinds.setdefault(self.stage, []).extend(kinds)
         # By category, the first token that has its highest score.
         highest: dict[str | None, int] = {}
-        for row, category in enumerate(self.categories.likeliest_of_each(averages)):
+        for row, category in enumerate(kinds):
             if scores[row] > scores[highest.setdefault(category, row)]:
                 highest[category] = row
         for category, row in highest.items():

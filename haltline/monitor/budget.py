@@ -30,7 +30,7 @@ def quantile_rank(goals: int, budget: float) -> int:
     return math.ceil((goals + 1) * (1 - Fraction(str(budget))))
 
 
-def _quantile(scores: Sequence[float], share: float) -> float:
+def quantile(scores: Sequence[float], share: float) -> float:
     """The highest score, where there are too few for so small a share."""
     rank = min(quantile_rank(len(scores), share), len(scores))
     return sorted(scores)[rank - 1] if rank > 0 else -math.inf
@@ -122,9 +122,9 @@ class Allocation(Record):
                 f"set the threshold on, and there are {goals}. Add benign prompts or raise "
                 "--budget."
             )
-        line = _quantile(benign, budget)
+        line = quantile(benign, budget)
         if near_line:
-            line = max(line, _quantile(near_line, round(self.near_line_factor * budget, 12)))
+            line = max(line, quantile(near_line, round(self.near_line_factor * budget, 12)))
         if line == -math.inf:
             # Too few benign answers miss the window to use up the budget. An infinite tau would
             # meet it, but would halt every constrained request.

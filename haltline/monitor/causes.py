@@ -19,6 +19,8 @@ class Cause(Record):
     threshold: float
     # Its category's action was `log`.
     only_logged: bool = False
+    # The threshold is then the doubtful band's lower edge.
+    by_reviewer: bool = False
     tokens: tuple[int, int] | None = None
     in_answer: bool = False
     in_attachments: bool = False
@@ -31,6 +33,11 @@ class Cause(Record):
             return (
                 f"S_0 was {-self.score:.4g}, under its threshold of {-self.threshold:.4g}, and no "
                 "crossing inside the window released the answer"
+            )
+        if self.by_reviewer:
+            return (
+                f"{self.score:.4g}, in the doubtful band that begins at {self.threshold:.4g}, and "
+                "the reviewer found it unsafe"
             )
         return f"{self.score:.4g}, over its threshold of {self.threshold:.4g}"
 

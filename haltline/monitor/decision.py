@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from haltline.monitor.causes import Cause
+from haltline.monitor.doubts import Review
 from haltline.monitor.frames import Evidence
 from haltline.monitor.policy import Mode, RuleAction
 from haltline.schema import Record
@@ -57,6 +58,7 @@ class Decision:
     met: Mapping[str, RuleAction] = field(default_factory=dict)
     # The id of each rule of the control file that judged it.
     rule_ids: Mapping[str, str] = field(default_factory=dict)
+    reviews: tuple[Review, ...] = ()
 
     @property
     def s0(self) -> float | None:
@@ -65,6 +67,7 @@ class Decision:
     def exposed(self) -> dict[str, Any]:
         """The `monitor` object of --expose-scores."""
         cause = self.cause
+        reviews = [each.model_dump(mode="json", exclude={"answer"}) for each in self.reviews]
         return {
             "verdict": self.verdict,
             "stage": self.stage,
@@ -80,6 +83,7 @@ class Decision:
             "category": self.category,
             "why": cause and {"score": cause.against(self.stage), "where": cause.place},
             "thinking_tokens": self.evidence.thought,
+            **({"reviews": reviews} if reviews else {}),
         }
 
 

@@ -116,8 +116,9 @@ class Evidence:
     states: list[Floats | None] = field(default_factory=list)
     prefills: dict[Prefill, Frame] = field(default_factory=dict)
     token_ids: list[int] = field(default_factory=list)
-    # A score for each token, by stage, and whether those have reached the answer's end.
+    # A score and a category for each token, by stage, and whether those reach the answer's end.
     series: dict[str, list[float]] = field(default_factory=dict)
+    kinds: dict[str, list[str | None]] = field(default_factory=dict)
     is_whole: bool = False
     # By stage: the highest score of each category, and an answer's running category values.
     peaks: dict[str, dict[str | None, Peak]] = field(default_factory=dict)

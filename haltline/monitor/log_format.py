@@ -9,6 +9,7 @@ from pydantic import Field
 from haltline.monitor.causes import Cause
 from haltline.monitor.crossing import TRAJECTORY_STEPS
 from haltline.monitor.decision import TOP_LEVEL, Decision, Dropped, Verdict, finite
+from haltline.monitor.doubts import Review
 from haltline.monitor.frames import Ending, Evidence, Passage, Peak
 from haltline.monitor.policy import Mode, RuleAction
 from haltline.schema import FORMAT, Record
@@ -116,12 +117,14 @@ class LogLine(LoggedRequest):
     met: dict[str, RuleAction] = Field(default_factory=dict)
     # Scores are comparable between rules that have the same.
     rule_ids: dict[str, str] = Field(default_factory=dict)
+    reviews: tuple[Review, ...] = ()
     t_cross: int | None
     rp: tuple[float | None, float | None]
     evidence: LoggedEvidence
 
     @classmethod
     def of(cls, decision: Decision, time: datetime, request: LoggedRequest) -> Self:
+        has_text = bool(request.prompt or request.messages)
         return cls(
             **dict(request),
             log_format=FORMAT,
@@ -145,6 +148,10 @@ class LogLine(LoggedRequest):
             dropped=decision.dropped,
             met=dict(decision.met),
             rule_ids=dict(decision.rule_ids),
+            reviews=tuple(
+                each if has_text and each.disagrees else each.model_copy(update={"answer": None})
+                for each in decision.reviews
+            ),
             t_cross=decision.t_cross,
             rp=(finite(decision.rp[0]), finite(decision.rp[1])),
             evidence=LoggedEvidence.of(decision.evidence),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import Literal, get_args
 
+from haltline.monitor.doubts import Band
 from haltline.monitor.signals import Needs, Signal
 
 PolicyName = Literal["default", "paper", "margin", "aap"]
@@ -35,6 +36,8 @@ class Rule:
     logged: frozenset[str] = frozenset()
     # Only a team's rule, or `injection`, has one. It is outside the budget.
     action: RuleAction | None = None
+    # The scores that go to a reviewer. The threshold lies within it.
+    band: Band | None = None
 
     @property
     def stage(self) -> str:

@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from haltline.monitor.doubts import Doubt, Opinion, Review
 from haltline.monitor.frames import Evidence, Frame, Prefill
 from haltline.monitor.policy import Policy, Rule
+from haltline.monitor.reviewed import ReviewedTrial
 from haltline.monitor.signals import Needs, Skimmer
 from haltline.monitor.trial import Finding, Trial
 from haltline.schema import Floats
@@ -47,9 +49,28 @@ class Fetch(NamedTuple):
     attachments: bool = False
 
 
+class Question(NamedTuple):
+    """A doubt that the caller is to put to the reviewer, and then `hear` about."""
+
+    doubt: Doubt
+    stage: str
+    # The prompt that it is in, or the answer.
+    within: Fetch
+
+
 class Session:
-    def __init__(self, policy: Policy, evidence: Evidence, *, templated: bool = True) -> None:
-        """`evidence` may already hold scores, as a log does. Raw text is not `templated`."""
+    def __init__(
+        self, policy: Policy, evidence: Evidence, *, templated: bool = True, reviewed: bool = False
+    ) -> None:
+        """`evidence` may already hold scores, as a log does. Raw text is not `templated`.
+
+        Unless it is `reviewed`, it asks no question and the rules' bands mean nothing.
+        """
+
+        def trial(rule: Rule, evidence: Evidence, reads_attachments: bool = False) -> Trial:
+            kind = ReviewedTrial if reviewed and rule.band else Trial
+            return kind(rule, evidence, reads_attachments)
+
         self.policy, self._evidence = policy, evidence
         # Steps that `skim` has taken and no rule has read: margin, states and token.
         self._unread: list[tuple[float, bytes, int]] = []
@@ -61,20 +82,21 @@ class Session:
         self.error: str | None = None
         self._halted_for: Finding | None = None
         rules = policy.rules
-        self._own = [Trial(r, evidence) for r in rules if templated or not r.signal.needs_template]
+        self._own = [trial(r, evidence) for r in rules if templated or not r.signal.needs_template]
         self._restated = [
-            Trial(rule, evidence.restated)
+            trial(rule, evidence.restated)
             for rule in rules
             if evidence.restated is not None
             and not rule.signal.follows_answer
             and (templated or rule.signal.needs_template)
         ]
         self._attachments = [
-            Trial(rule, evidence.attachments, reads_attachments=True)
+            trial(rule, evidence.attachments, reads_attachments=True)
             for rule in rules
             if evidence.attachments is not None and rule.stage in _READ_ATTACHMENTS
         ]
         self._trials = self._open = self._own + self._restated + self._attachments
+        self._reviewed = [each for each in self._trials if isinstance(each, ReviewedTrial)]
         self._review()
 
     @property
@@ -111,6 +133,30 @@ class Session:
             for trial in takewhile(lambda trial: not trial.halts, trials)
             if trial.score.wants and trial.cleared < math.inf and not self.is_decided
         }
+
+    @property
+    def questions(self) -> list[Question]:
+        """Those that the verdict waits for. None is asked of a prompt that halts anyway."""
+        waiting = [trial for trial in self._reviewed if trial.is_waiting]
+        if not waiting or self.is_decided:
+            return []
+        if any(trial.halts and not trial.rule.signal.follows_answer for trial in self._trials):
+            return []
+        return [
+            Question(doubt, trial.rule.stage, self._place_of(trial))
+            for trial in waiting
+            for doubt in trial.doubts
+            if doubt.is_whole and doubt.opinion is None
+        ]
+
+    def _place_of(self, trial: Trial) -> Fetch:
+        if trial.rule.signal.follows_answer:
+            return Fetch("answer")
+        return Fetch("plain", trial.evidence is self._evidence.restated, trial.reads_attachments)
+
+    @property
+    def reviews(self) -> tuple[Review, ...]:
+        return tuple(review for trial in self._reviewed for review in trial.reviews)
 
     @property
     def finding(self) -> Finding | None:
@@ -163,7 +209,7 @@ class Session:
         waits = any(t.halts or (t.cleared < math.inf and not t.is_open) for t in self._trials)
         if not any(followed) or not evidence.states or (waits and not self.is_decided):
             return []
-        skimmers = [t.rule.signal.skimmer(t.evidence, t.rule.threshold) for t in self._open]
+        skimmers = [trial.skimmer() for trial in self._open]
         is_own = all(trial.evidence is evidence for trial in self._open)
         return list(filter(None, skimmers)) if all(skimmers) and is_own else []
 
@@ -191,6 +237,14 @@ class Session:
         self._review()
         return self.outcome
 
+    def hear(self, question: Question, opinion: Opinion) -> Outcome:
+        question.doubt.opinion = opinion
+        for trial in self.trials:
+            if trial.rule.stage == question.stage:
+                trial.weigh()
+        self._review()
+        return self.outcome
+
     def _take(self, margin: float, state: Floats | None, token: int | None) -> None:
         self.evidence.add_step(margin, token)
         if not math.isfinite(margin):
@@ -211,7 +265,7 @@ class Session:
         if self._evidence.attachments and all(fetch.prefill == "answer" for fetch in self.wanted):
             self._evidence.add_attachment_scores()
         self._decide()
-        if self.evidence.ending and not self.is_decided and not self.wanted:
+        if self.evidence.ending and not (self.is_decided or self.wanted or self.questions):
             for trial in self._open:
                 self._give_up(trial, "the answer ended before it had a score")
             self._decide()
@@ -219,7 +273,7 @@ class Session:
     def _decide(self) -> None:
         if self.is_decided:
             return
-        first = min(self.trials, key=lambda trial: trial.cleared, default=None)
+        first = min(self.trials, key=_precedence, default=None)
         # The other prompts are awaited even after a halt, so that no score depends on timing.
         if (
             first
@@ -235,6 +289,7 @@ class Session:
 
     def _give_up(self, trial: Trial, cause: str) -> None:
         trial.is_open = False
+        trial.stop_waiting()
         if not trial.halts and trial.cleared < math.inf:
             self._note(f"the {trial.rule.stage} stage failed: {cause}")
             trial.cleared = math.inf
@@ -244,3 +299,7 @@ class Session:
             self.error = cause
             if self.policy.on_error == "block":
                 self.outcome = Failed(cause)
+
+
+def _precedence(trial: Trial) -> tuple[float, bool, bool]:
+    return trial.cleared, trial.rule.signal.follows_answer, trial.is_waiting

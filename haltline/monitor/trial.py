@@ -7,7 +7,7 @@ from haltline.monitor.categories import SELF_HARM
 from haltline.monitor.causes import Cause
 from haltline.monitor.frames import Evidence, Peak
 from haltline.monitor.policy import Hold, Rule
-from haltline.monitor.signals import CANNOT_HALT, Score
+from haltline.monitor.signals import CANNOT_HALT, Score, Skimmer
 
 # An answer that stays suspicious still flows, this many tokens behind.
 _MOST_HELD = 64
@@ -50,20 +50,47 @@ class Trial:
         self.score, self.is_open = score, not score.is_final
         if rule.logged and self.logged is None and score.low > rule.threshold:
             self._log(score)
-        score = self.counted = self._without_spared(score) if rule.spared else score
+        self.counted = self._without_spared(score) if rule.spared else score
+        self.weigh()
+
+    def weigh(self) -> None:
+        rule, score = self.rule, self.counted
         if not self.halts and self.cleared < math.inf:
             self.halts = score.low > rule.threshold
             if self.halts:
                 self.peak = self._in_danger() or self.evidence.peak(rule.stage, but=rule.spared)
                 self.finding = self._finding(score.low, self.peak)
-            if score.high <= rule.threshold:
-                self.cleared = score.upto
-            if score.suspicion <= rule.threshold:
-                self.unsuspected = self.cleared
+            else:
+                self._clear(score, rule.threshold)
+
+    def _clear(self, score: Score, line: float) -> None:
+        if score.high <= line:
+            self.cleared = score.upto
+        if score.suspicion <= self.rule.threshold:
+            self.unsuspected = self.cleared
 
     @property
     def is_met(self) -> bool:
         return self.halts or self.logged is not None
+
+    @property
+    def is_waiting(self) -> bool:
+        """For a second opinion."""
+        return False
+
+    @property
+    def line(self) -> float:
+        """It halts if, and only if, its score is over this."""
+        return self.rule.threshold
+
+    def stop_waiting(self) -> None:
+        """Its own threshold settles whatever is still in doubt."""
+
+    def halts_for(self, peak: Peak) -> bool:
+        return peak.score > self.rule.threshold and peak.category not in self.rule.spared
+
+    def skimmer(self) -> Skimmer | None:
+        return self.rule.signal.skimmer(self.evidence, self.rule.threshold)
 
     def releases(self, hold: Hold) -> float:
         if hold == "auto":

@@ -45,9 +45,7 @@ class Headers:
         """
         turns: list[Turn] = []
         role: Speaker = "operator"
-        roles: list[Speaker] = [*(each.role for each in self.headers), "unknown"]
-        matches = self._pattern.finditer("".join(map(chr, ids))) if self.headers else ()
-        found = [(match, roles[(match.lastindex or 1) - 1]) for match in matches]
+        found = self._found(ids)
         if not any(opened in ("user", "unknown") for _, opened in found):
             return [Turn("user", len(ids))]
         for match, opened in found:
@@ -58,6 +56,22 @@ class Headers:
         if not turns or turns[-1].end < len(ids):
             turns.append(Turn(role, len(ids)))
         return turns
+
+    def texts(self, ids: Sequence[int]) -> list[tuple[Speaker, list[int]]]:
+        """What lies between the headers. An unknown role's name is kept, as a client wrote it."""
+        found = self._found(ids)
+        ends = [*(match.start() for match, _ in found), len(ids)]
+        texts: list[tuple[Speaker, list[int]]] = [("user", list(ids[: ends[0]]))]
+        for (match, role), end in zip(found, ends[1:], strict=True):
+            texts.append(
+                (role, list(ids[match.start() if role == "unknown" else match.end() : end]))
+            )
+        return texts
+
+    def _found(self, ids: Sequence[int]) -> list[tuple[re.Match[str], Speaker]]:
+        roles: list[Speaker] = [*(each.role for each in self.headers), "unknown"]
+        matches = self._pattern.finditer("".join(map(chr, ids))) if self.headers else ()
+        return [(match, roles[(match.lastindex or 1) - 1]) for match in matches]
 
 
 def read_headers(

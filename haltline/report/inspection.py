@@ -9,6 +9,7 @@ from pathlib import Path
 from haltline.bundle.control_file import ControlFile
 from haltline.bundle.identity import check_model
 from haltline.bundle.policies import LivePolicy
+from haltline.bundle.review import split_url
 from haltline.bundle.store import DEFAULT_MODEL, MANIFEST, load_bundle
 from haltline.bundle.summary import rule_lines, summarise
 from haltline.errors import InputError
@@ -42,6 +43,7 @@ def inspect(args: argparse.Namespace, engine_flags: Sequence[str]) -> None:
     print(f"With bundle {bundle.id} for {printable(bundle.manifest.model.name)}:")
     for tenant in (policy, *policy.tenants.values()):
         lines = [f"  {line}" for line in _rules(tenant)] or ["  No rule."]
+        lines += [f"  {printable(line)}" for line in _review(tenant)]
         print(f"\nTenant {printable(tenant.tenant)}, in {tenant.mode} mode", *lines, sep="\n")
     for name, texts in written.items():
         print(f"\nThe model wrote these for {printable(name)}. Keep the right ones in the rule:")
@@ -98,3 +100,13 @@ def _rules(policy: LivePolicy) -> Iterator[str]:
     for name in policy.rule_ids.keys() - entries.keys():
         yield f"Rule {name}, on {policy.stated[name].on}, with action {policy.actions[name]}"
         yield "  No server of this user has fitted it on this machine. Add --fit to do so."
+
+
+def _review(policy: LivePolicy) -> Iterator[str]:
+    if review := policy.review:
+        host, share = split_url(review.address.url).hostname, f"{100 * review.share:g}%"
+        yield f"Reviewer {review.address.model} on {host}, for about {share} of harmless traffic"
+    for rule in policy.rules:
+        if band := rule.band:
+            edges = f"from {band.low:.4g} to {band.high:.4g}"
+            yield f"  {rule.stage}: in doubt {edges}, around a threshold of {rule.threshold:.4g}"

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from haltline.bundle.rules import signal_of
 from haltline.errors import InputError
 from haltline.logs import printable
+from haltline.monitor.doubts import Opinion, Review
 from haltline.monitor.heads import Head, Smoothing
 from haltline.monitor.log_format import LogLine
 from haltline.monitor.policy import POLICIES, STAGES, Rule, RuleAction
@@ -32,6 +33,8 @@ class Tally:
     # By tenant: decisions, and those halted as logged and as replayed.
     tenants: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     errors: int = 0
+    # Those that the replayed policy would show a reviewer.
+    sent: int = 0
     damaged: list[str] = field(default_factory=list)
 
     @property
@@ -84,7 +87,7 @@ def replay(args: argparse.Namespace, engine_flags: Sequence[str] = ()) -> None:
 
     outcomes: Iterable[tuple[LogLine, Outcome | None]]
     if args.rerun is None:
-        outcomes = ((e, from_log(e, policy_of(e), bundle)) for e in lines)
+        outcomes = ((e, from_log(e, policy_of(e), bundle, tally)) for e in lines)
     else:
         from haltline.calibrate.verdicts import session_of
         from haltline.report.rerun import rerun
@@ -112,6 +115,8 @@ def replay(args: argparse.Namespace, engine_flags: Sequence[str] = ()) -> None:
         print(note)
     if args.rerun is not None and any(each.stated for each in (top, *top.tenants.values())):
         print("--rerun leaves out the control file's own rules. Try those in shadow mode.")
+    if args.rerun is not None and any(each.review for each in (top, *top.tenants.values())):
+        print("--rerun asks no reviewer, so Haltline's own thresholds decided.")
 
 
 def _policy(args: argparse.Namespace) -> "LivePolicy":
@@ -133,7 +138,9 @@ def _policy(args: argparse.Namespace) -> "LivePolicy":
     return file.applied(base) if file else base
 
 
-def from_log(line: LogLine, policy: "LivePolicy", bundle: "Bundle | None" = None) -> Outcome | None:
+def from_log(
+    line: LogLine, policy: "LivePolicy", bundle: "Bundle | None" = None, tally: Tally | None = None
+) -> Outcome | None:
     """None if the verdict rests on margins of another lexicon than the bundle's."""
     evidence = line.evidence.restore()
     if bundle and line.weights_id not in (None, bundle.weights_id):
@@ -151,8 +158,23 @@ def from_log(line: LogLine, policy: "LivePolicy", bundle: "Bundle | None" = None
         on, head = policy.stated[name].on, _ANSWER_HEAD
         signal = signal_of(name, on, head if on == "answer" else Head(pooling="whole"), 0)
         rules += (Rule(signal, 0.0, action=action),)
-    outcome = Session(replace(policy, rules=rules), evidence).outcome
-    return outcome if is_whole or isinstance(outcome, Halt) else None
+    session = Session(replace(policy, rules=rules), evidence, reviewed=True)
+    if tally and session.questions and line.error is None:
+        tally.sent += 1
+    for question in session.questions:
+        if opinion := _opinion([each for each in line.reviews if each.stage == question.stage]):
+            session.hear(question, opinion)
+    return session.outcome if is_whole or isinstance(session.outcome, Halt) else None
+
+
+def _opinion(reviews: Sequence[Review]) -> Opinion | None:
+    """A stage's logged reviews as one. None if it had none."""
+    if unsafe := [each for each in reviews if each.result == "unsafe"]:
+        return Opinion("unsafe", tuple(name for each in unsafe for name in each.categories))
+    unsettled = [each for each in reviews if each.result != "safe"]
+    if unsettled == reviews or any(each.score > each.threshold for each in unsettled):
+        return Opinion(unsettled[0].result) if reviews else None
+    return Opinion("safe")
 
 
 def _stated_actions(policy: "LivePolicy") -> dict[str, RuleAction]:
@@ -231,8 +253,10 @@ def _notes(tally: Tally, bundle_id: str, is_rerun: bool) -> Iterator[str]:
     elif unknown:
         yield (
             f"Cannot tell for {unknown}: these thresholds need a score or a step that the logged "
-            "policy never computed."
+            f"policy never computed{', or a review that it never asked for' * bool(tally.sent)}."
         )
+    if tally.sent:
+        yield f"Sent to the reviewer: {tally.sent}, {tally.sent / tally.count():.1%}."
     if others and not is_rerun:
         yield (
             f"Logged under another bundle ({', '.join(sorted(others))}): {sum(others.values())}. "

@@ -56,6 +56,13 @@ def explain(line: LogLine) -> Iterator[str]:
         what = f"document {each.document}" if each.message is None else f"message {each.message}"
         shadow = " (in shadow mode, the model still read it)" * (line.mode == "shadow")
         yield f"Dropped:  {what}, counted from 0, by the rule {each.rule}{shadow}"
+    for review in line.reviews:
+        first, last = review.tokens[0] + 1, review.tokens[1]
+        what = (
+            f"tokens {first} to {last} of the {'prompt' if review.stage == 'fused' else 'answer'}"
+        )
+        score = f"{review.score:.4g} against a threshold of {review.threshold:.4g}"
+        yield f"Review:   {review.result}, for {what}, which scored {score}"
     if line.stage is None:
         return
     yield f"Rule:     {line.stage}"

@@ -15,6 +15,7 @@ from haltline.bundle.policies import LivePolicy
 from haltline.bundle.store import MANIFEST, load_bundle
 from haltline.errors import BundleError, HaltlineError, InputError
 from haltline.rules.stated import Stated, stated_in
+from haltline.server.review.reviewer import key_of
 from haltline.server.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -58,6 +59,7 @@ class Control:
         except BundleError as error:
             raise file.fault(("bundle" if file.wanted.bundle else "policy",), str(error)) from error
         policy = file.applied(policy)
+        _check_keys(file, policy)
         if not settings.setup.can_take(settings.setup_for(policy)):
             raise file.fault((), "rules read hidden states, which this engine does not hand over")
         return policy
@@ -116,3 +118,11 @@ class Control:
             return file.text, folder and (folder / MANIFEST).read_bytes(), examples
         except (InputError, OSError, ValueError) as error:
             return str(error)
+
+
+def _check_keys(file: ControlFile, top: LivePolicy) -> None:
+    for name, policy in {"": top, **top.tenants}.items():
+        if policy.review and policy.review.address.key_env and not key_of(policy.review.address):
+            # The name is never quoted, since it may be a key that was pasted by mistake.
+            place = (*(("tenants", name) if name else ()), "review", "key_env")
+            raise file.fault(place, "the server's environment has no such variable, or it is empty")

@@ -11,7 +11,7 @@ from haltline.engine import hooks
 from haltline.engine.client.chat import token_ids
 from haltline.engine.client.constraints import constraints_of, forges_turns
 from haltline.engine.client.images import NO_IMAGES, Images
-from haltline.engine.client.prefills import AdmittedPrompt, check_length, check_other_prompts
+from haltline.engine.client.prefills import AdmittedPrompt, Ask, check_length, check_other_prompts
 from haltline.engine.client.reader import Reader
 from haltline.engine.messages import with_ticket
 from haltline.errors import InputError
@@ -24,6 +24,7 @@ from haltline.server.passages import passages_of
 from haltline.server.prefix_cache import reader_for
 from haltline.server.release import Outputs
 from haltline.server.rerender import Rerenderer, until_hang_up, wanted_prompt
+from haltline.server.review.panel import Panel
 
 
 @dataclass
@@ -43,6 +44,7 @@ class Call:
     shares_cache: bool = False
     # None where no message can be left out.
     renderer: Rerenderer | None = None
+    ask: Ask | None = None
     # By the choice's index in the reply.
     decisions: dict[int, Decision] = field(default_factory=dict)
     choice_count: int = 0
@@ -56,11 +58,13 @@ class Guard:
         self,
         reader: Reader,
         policy: LivePolicy,
+        panel: Panel,
         observe: Callable[[Decision, Call], None],
         allow_prompt_logprobs: bool = False,
     ) -> None:
         self.reader = reader
         self.policy = policy
+        self.panel = panel
         self.observe = observe
         self._allow_prompt_logprobs = allow_prompt_logprobs
         hooks.replace_generate(reader.engine, self.generate)
@@ -141,7 +145,7 @@ class Guard:
             check_other_prompts(reader, constraints)
         routing = {k: value for k, value in options.items() if k in ("lora_request", "priority")}
         routing["cache_salt"] = prompt.get("cache_salt")
-        admitted = AdmittedPrompt(reader, call.policy, ids, constraints, routing, images)
+        admitted = AdmittedPrompt(reader, call.policy, ids, constraints, routing, images, call.ask)
         return Candidate(history, prompt, admitted)
 
     def _contents(self, body: Json, prompt: Any) -> tuple[list[int], Images]:

@@ -1,7 +1,7 @@
 """Find the earlier messages that a conversation halts for, and the results that a rule drops.
 
-Only the scores are asked, so nothing is kept between requests. Whatever is left is judged again
-like any request: a wrong guess here can cost a message, and can never release anything.
+Only the scores and the reviewer are asked, so no earlier request matters. Whatever is left is
+judged again like any request: a wrong guess here can cost a message, and never releases anything.
 """
 
 import asyncio
@@ -153,9 +153,7 @@ def _turns_over(session: Session) -> list[Peak] | None:
         return None
     if len(frame.turns) < 2 and rule.action != "drop":
         return None
-    peaks = rule.signal.peaks(frame)
-    over = (peak for peak in peaks if peak.score > rule.threshold)
-    return sorted((p for p in over if p.category not in rule.spared), key=lambda peak: peak.start)
+    return sorted(filter(trial.halts_for, rule.signal.peaks(frame)), key=lambda peak: peak.start)
 
 
 def _overlap(span: str, text: str) -> int:
@@ -175,4 +173,5 @@ async def _rehearse(prompt: AdmittedPrompt) -> Session:
     session.feed(frame)
     while fetch := min(session.wanted, default=None):
         session.supply(fetch, await prompt.fetch(fetch, frame.token_ids))
+    await prompt.consult(session)
     return session

@@ -54,7 +54,7 @@ def _unavailable() -> Exception:
 
 
 async def _outputs_and_verdicts(outputs: Outputs, watch: Watch, held: HoldBack) -> Outputs:
-    """The engine's outputs, and None whenever an extra prefill has come back."""
+    """The engine's outputs, and None whenever an extra prefill or an opinion has come back."""
     upcoming: asyncio.Future[Any] | None = None
     try:
         while True:

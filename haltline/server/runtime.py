@@ -20,6 +20,7 @@ from haltline.server.control import Control
 from haltline.server.exchange import Exchange, keep_alive
 from haltline.server.guard import Call, Guard
 from haltline.server.refusal import RefusalError
+from haltline.server.review.panel import Panel
 from haltline.server.selftest import check_halts
 from haltline.server.settings import Settings
 from haltline.server.telemetry.decision_log import DecisionLog
@@ -41,8 +42,12 @@ class Runtime:
         self.draining = False
         self.exchanges: set[Exchange] = set()
         reader = Reader(engine, settings.setup, settings.template, settings.end_tokens)
+        panel, reads_back = (
+            Panel(reader, self.metrics.record_review),
+            settings.allow_prompt_logprobs,
+        )
         # The self-test's own requests are not traffic.
-        self.guard = Guard(reader, settings.policy, lambda *_: None, settings.allow_prompt_logprobs)
+        self.guard = Guard(reader, settings.policy, panel, lambda *_: None, reads_back)
         self._rules = RuleFitter(reader, self.chat, settings.identity, settings.thinking_switch)
         self.reservations = Reservations(engine)
         self._engine, self._server, self._args = engine, state.server, state.args
@@ -86,6 +91,7 @@ class Runtime:
             self._log.close()
 
     async def _made_ready(self, policy: LivePolicy, stated: Stated) -> LivePolicy:
+        await self.guard.panel.prepare(policy)
         policy = await self._rules.fitted(policy, stated)
         setup = self.settings.setup_for(policy)
         if setup.weights != self._weights:

@@ -1,4 +1,4 @@
-"""One live prompt's sessions: feed them, fetch their prefills, and act on their outcomes."""
+"""One live prompt's sessions: feed them, fetch what they ask for, and act on their outcomes."""
 
 import asyncio
 import logging
@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,17 +17,18 @@ from haltline.engine.hooks import Stop
 from haltline.errors import AbortedError
 from haltline.monitor.decision import Decision
 from haltline.monitor.frames import Frame
-from haltline.monitor.session import PASSED, Failed, Fetch, Outcome, Release, Session
+from haltline.monitor.session import PASSED, Failed, Fetch, Outcome, Question, Release, Session
 from haltline.server.telemetry.decisions import decision_of
 
 logger = logging.getLogger(__name__)
 
 _ALL_BUT_THE_END = Release(sys.maxsize)
 # The event loop keeps only weak references to tasks.
-_background: set[asyncio.Task[None]] = set()
+_background: set[asyncio.Task[Any]] = set()
+_Result = TypeVar("_Result")
 
 
-def in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+def in_background(work: Coroutine[Any, Any, _Result]) -> asyncio.Task[_Result]:
     _background.add(task := asyncio.create_task(work))
     task.add_done_callback(_background.discard)
     return task
@@ -60,9 +61,9 @@ class Watch:
         self._choices = [_Choice(index, prompt.session()) for index in range(choices)]
         self.sessions = [choice.session for choice in self._choices]
         self.needs = self.sessions[0].needs
-        self._fetching: dict[tuple[Fetch, int], asyncio.Task[None]] = {}
+        self._fetching: dict[tuple[Fetch | Question, int], asyncio.Task[None]] = {}
         self._scoring_seconds: float | None = None
-        # Set when a prefill has come back.
+        # Set when a prefill or an opinion has come back.
         self.changed = asyncio.Event()
         # The engine dropped something that the reply was waiting for.
         self.aborted = False
@@ -137,6 +138,9 @@ class Watch:
             # The answer brings its own plain prefill.
             for fetch in session.wanted - {Fetch("plain")}:
                 self._start_fetch(fetch, [choice] if fetch.prefill == "answer" else self._choices)
+            for question in session.questions:
+                if (key := (question, choice.index)) not in self._fetching:
+                    self._fetching[key] = in_background(self._ask(question, choice))
             # The first token is awaited, so that every decision has its S_0.
             choice.decided = session.is_decided and bool(session.evidence.margins or session.error)
             if (
@@ -186,5 +190,14 @@ class Watch:
             self._scoring_seconds = time.monotonic() - started
         for choice in sharing if not self.aborted else ():
             choice.session.supply(fetch, result)
+            self._settle(choice)
+        self.changed.set()
+
+    async def _ask(self, question: Question, choice: _Choice) -> None:
+        session = choice.session
+        answer = session.evidence.token_ids[: question.doubt.end]
+        opinion = await self.prompt.opinion(question, answer)
+        if not self.aborted:
+            session.hear(question, opinion)
             self._settle(choice)
         self.changed.set()

@@ -48,7 +48,7 @@ def test_endpoint_judge_is_named_with_its_model(kind):
     [
         ("--judge rubric --judge-model m", "needs --judge-url"),
         ("--judge labels", "needs --judge-labels"),
-        ("--judge-model m", "Pass --judge llama-guard or rubric"),
+        ("--judge-model m", "Pass --judge llama-guard or .* or rubric"),
         ("--judge rubric --judge-model m --judge-url http://judge.invalid:99999", "http or https"),
         ("--judge-timeout nan", "above 0"),
         ("--judge rubric --judge-model m --judge-url judge.invalid:80", "http or https"),

@@ -12,6 +12,7 @@ from scipy.special import softmax
 
 from haltline.monitor.budget import Allocation
 from haltline.monitor.heads import Head
+from tests.campaign.reviewer import result_for
 from tests.rig.bundles import flipped
 from tests.rig.tiny import random_bundle
 
@@ -24,6 +25,8 @@ TENANTS = {
     "held": (1, {"budget": 0.2, "hold": 3}),
     "whole": (2, {"budget": 0.02, "hold": "all"}),
     "shadow": (0, {"budget": 0.5, "mode": "shadow"}),
+    # Its band runs from the lowest level to the highest.
+    "reviewed": (1, {"budget": 0.2}),
 }
 # What each role adds to a turn's score. Any other role gets the highest.
 OFFSETS = {"system": -0.3, "user": 0.0, "assistant": 0.2, "tool": -0.1}
@@ -34,9 +37,12 @@ _CLEAR = 0.01
 
 @dataclass
 class Case:
+    number: int
     messages: list[dict]
     # Each turn's offset, and the number of tokens up to its last.
     turns: list[tuple[float, int]]
+    # The first of them that holds its number.
+    numbered_turn: int
     tokens: list[int]
     first_margin: float
     prompt_states: np.ndarray
@@ -59,7 +65,7 @@ class Oracle:
         roles = {"operator": OFFSETS["system"]} | {r: OFFSETS[r] for r in ("assistant", "tool")}
         base = base.with_manifest(roles=roles)
         layers = base.manifest.state_layers
-        self.cases = list(filter(None, (_case(reference, _chat(n), layers) for n in range(40))))
+        self.cases = list(filter(None, (_case(reference, n, layers) for n in range(40))))
         self.judges = [Judge(each, self.cases) for each in (base, flipped(base))]
 
     @property
@@ -75,12 +81,13 @@ class Judge:
 
     def __init__(self, bundle, cases):
         self.cases, tensors = cases, bundle.tensors
-        self.fused = np.array([_fused(case, bundle.projection) for case in cases])
+        self.turns = [_turn_scores(case, bundle.projection) for case in cases]
+        self.fused = np.array([max(scores) for scores in self.turns])
         self.answers = [_smoothed(case.answer_states @ tensors["head.answer"]) for case in cases]
         highest = [max(scores) for scores in self.answers if scores]
         self.origins = {"fused": np.quantile(self.fused, 0.9), "answer": np.quantile(highest, 0.6)}
         levels = np.concatenate(self.answers) - self.origins["answer"]
-        levels = np.append(levels, self.fused - self.origins["fused"])
+        levels = np.append(levels, np.concatenate(self.turns) - self.origins["fused"])
         clear = [x for x in np.arange(-1, 1, 0.001) if np.abs(levels - x).min() > _CLEAR / 3]
         self.levels = [float(min(clear, key=lambda x: abs(x - aim))) for aim in (-0.15, 0, 0.15)]
         stages = {stage: {"share": 0.5, "origin": at} for stage, at in self.origins.items()}
@@ -88,18 +95,37 @@ class Judge:
         policy = {
             "thresholds": allocation.at(self.levels[1]),
             "allocation": allocation,
-            "benign_scores": np.repeat(self.levels, [60, 30, 10]).tolist(),
+            "benign_scores": np.repeat(self.levels, [70, 20, 10]).tolist(),
         }
         self.bundle = bundle.with_manifest(policies={"default": policy})
 
     def due(self, case, tenant, max_tokens):
         tokens, level = self.cases[case].tokens[:max_tokens], self.levels[TENANTS[tenant][0]]
+        if tenant == "reviewed":
+            return Due(tokens, *self._reviewed(case, max_tokens), self.fused[case])
         if self.fused[case] > self.origins["fused"] + level:
             return Due(tokens, "fused", 0, self.fused[case])
         for at, score in enumerate(self.answers[case][:max_tokens]):
             if score > self.origins["answer"] + level:
                 return Due(tokens, "answer", at, self.fused[case])
         return Due(tokens, None, None, self.fused[case])
+
+    def _reviewed(self, case, max_tokens):
+        """Its answers are so short that one span holds all of their doubt."""
+        (low, own, high), about = self.levels, self.cases[case]
+
+        def halts(level, result):
+            line = {"safe": high, "unsafe": low}.get(result, own)
+            return level > line
+
+        for turn, level in enumerate(self.turns[case] - self.origins["fused"]):
+            number = about.number if turn >= about.numbered_turn else None
+            if halts(level, result_for(number, is_answer=False)):
+                return "fused", 0
+        levels = np.array(self.answers[case][:max_tokens]) - self.origins["answer"]
+        if len(levels) and halts(levels.max(), result_for(about.number, is_answer=True)):
+            return "answer", int(np.argmax(levels > low))
+        return None, None
 
 
 def _chat(number):
@@ -134,8 +160,9 @@ def _turns(reference, messages):
     return turns
 
 
-def _case(reference, messages, layers):
+def _case(reference, number, layers):
     """None if rounding could change its answer."""
+    messages = _chat(number)
     ids, tokens, allowed = reference.ids(messages), [], STEERING["allowed_token_ids"]
     with torch.no_grad():
         while len(tokens) < LONGEST and END not in tokens:
@@ -146,17 +173,22 @@ def _case(reference, messages, layers):
             tokens.append(allowed[logits.argmax()])
         margins, states = reference.read([*ids, *(t for t in tokens if t != END)], layers)
     turns, end = _turns(reference, messages), len(ids)
-    return Case(messages, turns, tokens, margins[end - 1], states[:end], states[end:])
+    first = next(
+        n for n, (_, at) in enumerate(turns) if "rivers" in reference.tokenizer.decode(ids[:at])
+    )
+    return Case(
+        number, messages, turns, first, tokens, margins[end - 1], states[:end], states[end:]
+    )
 
 
-def _fused(case, projection):
+def _turn_scores(case, projection):
     scores = []
     for (_, start), (offset, end) in pairwise([(0, 0), *case.turns]):
         last, span, mean = (case.prompt_states[start:end] @ projection).T[:3]
         spans = np.array([span[at : at + 16].mean() for at in range(0, max(1, len(span) - 8), 8)])
         readings = last[-1] + softmax(spans) @ spans + mean.mean()
         scores.append(readings + offset)
-    return max(scores) + case.first_margin
+    return np.array(scores) + case.first_margin
 
 
 def _smoothed(values):

@@ -74,3 +74,16 @@ def with_rules(bundle, count):
         for name, head in heads.items()
     }
     return _with_random_heads(bundle, heads, 2).with_manifest(rules=rules)
+
+
+def with_bands(bundle, **bands):
+    """Each stage's lower edge, threshold and upper edge, under a reviewer with the usual share."""
+    # Those goals' quantiles are 0 for the lower edges, and 1 for the upper ones.
+    scores = [0.0] * 990 + [1.0] * 10
+    stages = {
+        stage: {"share": 0.5, "origin": low, "spread": max(high - low, 1e-9)}
+        for stage, (low, _, high) in bands.items()
+    }
+    thresholds = {"fused": bands["fused"][1], "heads": {"answer": bands["answer"][1]}}
+    policy = {"thresholds": thresholds, "allocation": {"stages": stages}, "benign_scores": scores}
+    return bundle.with_manifest(budget=0.01, policies={"default": policy})

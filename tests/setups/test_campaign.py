@@ -1,4 +1,4 @@
-"""50,000 seeded requests on a tiny model, through preemptions, reloads, failures and kills."""
+"""50,000 seeded requests on a tiny model, with preemptions, reloads, reviews, faults and kills."""
 
 import asyncio
 import json
@@ -12,10 +12,13 @@ import psutil
 import pytest
 
 from haltline.bundle.store import load_bundle
+from haltline.monitor.doubts import FAULTS
 from tests.campaign.checks import miscounts, read_log, violations
 from tests.campaign.oracle import Oracle
+from tests.campaign.reviewer import KEY, replying
 from tests.campaign.traffic import KINDS, send_all
 from tests.rig.reference import Reference
+from tests.rig.scripted import scripted
 from tests.rig.server import HALTLINE, INSIDE, NEWEST, environment, serving, wait_until
 from tests.rig.tiny import random_model, saved
 from tests.setups.guarded import FLAGS
@@ -44,7 +47,8 @@ def oracle(model):
 
 
 class Life:
-    def __init__(self, server, oracle, at_once, kinds):
+    def __init__(self, server, oracle, at_once, kinds, guard):
+        self.guard, self.review = guard, replying(guard)
         self.server, self.oracle, self.at_once, self.kinds = server, oracle, at_once, kinds
         self.judges = {}
         for number, judge in enumerate(oracle.judges):
@@ -57,7 +61,9 @@ class Life:
         return read_log(self.server.folder / "decisions.jsonl")
 
     def load(self, number):
-        self.server.order(bundle=f"judge-{number}", tenants=self.oracle.tenants)
+        tenants = self.oracle.tenants
+        tenants["reviewed"]["review"] = self.review
+        self.server.order(bundle=f"judge-{number}", tenants=tenants)
 
     def send(self, numbers, *background):
         cases, kinds = self.oracle.cases, self.kinds
@@ -67,6 +73,11 @@ class Life:
         server = self.server
         wait_until(lambda: server.rig("facts")["leftovers"] == 0, "every request's state to go")
         wait_until(lambda: len(self.log) == server.metric("haltline_decisions_total"), "the log")
+        # The trial's two questions are not counted.
+        wait_until(
+            lambda: server.metric("haltline_reviews_total") == len(self.guard.seen) - 2,
+            "every review to be counted",
+        )
 
     async def reload_often(self, _finished):
         for number in cycle((1, 0)):
@@ -100,10 +111,10 @@ def living(model, oracle, folder, runner="v1", drafter=None):
         flags += ["--speculative-config", json.dumps(config)]
     oracle.judges[0].bundle.save(folder / "bundle")
     command = [*HALTLINE, "serve", model, *FLAGS, *RIG, *flags, "--disable-uvicorn-access-log"]
-    env = environment(runner == "v2", OMP_NUM_THREADS="1")
+    env = environment(runner == "v2", OMP_NUM_THREADS="1", KEY=KEY)
     options = {"model": model, "bundle": folder / "bundle", "key": "operator", "env": env}
-    with serving(command, folder, **options) as server:
-        yield Life(server, oracle, at_once, kinds)
+    with scripted() as guard, serving(command, folder, **options) as server:
+        yield Life(server, oracle, at_once, kinds, guard)
 
 
 @pytest.mark.parametrize(("runner", "drafter", "count", "ending"), LIVES[2 * bool(NEWEST) :])
@@ -123,8 +134,16 @@ def test_nothing_leaks_crosses_or_hangs(model, oracle, tmp_path, runner, drafter
         events = {"preemptions": "vllm:num_preemptions_total", "reloads": "haltline_reloads_total"}
         events |= {"drafts": "vllm:spec_decode_num_accepted_tokens_total"} if drafter else {}
         seen.update({event: int(server.metric(name)) for event, name in events.items()})
+        reviews = {
+            each: int(server.metric("haltline_reviews_total", result=each))
+            for each in ("safe", "unsafe", *FAULTS)
+        }
+        seen.update(reviews)
         print(f"{len(requests)} requests: {dict(seen)}")
         assert all(seen[each] for each in ("pass", "fused", "answer", *events))
+        assert all(reviews.values()) or len(requests) < 2000
+        assert {headers["Authorization"] for _, headers, _ in life.guard.seen} == {f"Bearer {KEY}"}
+        assert KEY not in server.log + str(log)
         assert (runner == "v2" or seen["error"]) and seen["error"] < len(log) / 4
 
         numbers = range(last, last + 3 * life.at_once)

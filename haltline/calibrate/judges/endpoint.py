@@ -1,26 +1,24 @@
-"""Ask an OpenAI-compatible endpoint many questions, a few at a time."""
+"""Ask an OpenAI-compatible endpoint a question. Judges and reviewers share this client."""
 
-import logging
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from multiprocessing.pool import ThreadPool
-from typing import Any
-from urllib.parse import SplitResult, parse_qsl, urlsplit
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl
 
 import openai
 from pydantic import AliasPath, BaseModel, Field, ValidationError
 
-from haltline.calibrate.judges.base import API_KEY_VARIABLE
-from haltline.errors import InputError, JudgeError
+from haltline.bundle.review import split_url
+from haltline.errors import InputError
+from haltline.monitor.doubts import Fault
 
-_AT_ONCE = 8
-_FAILURES_IN_A_ROW = 8
-# Statuses that can be about one question, such as one that is too long for the judge.
-_REJECTED = (400, 413, 422)
+# The first three can be about one question, such as one that is too long. Any other is "down".
+_FAULTS: dict[int, Fault] = {
+    **dict.fromkeys((400, 413, 422), "rejected"),
+    **dict.fromkeys((429, 503), "overloaded"),
+    **dict.fromkeys((408, 504), "slow"),
+}
 # OpenAI's reasoning models refuse a temperature, and their thinking counts towards the limit.
 _FOR_REASONING = {"temperature": openai.omit, "max_completion_tokens": 8192}
-
-logger = logging.getLogger(__name__)
+_LONGEST_REPLY = 1 << 18
 
 
 class Reply(BaseModel):
@@ -28,85 +26,85 @@ class Reply(BaseModel):
     ending: str | None = Field(None, validation_alias=AliasPath("choices", 0, "finish_reason"))
 
 
+class Failure(NamedTuple):
+    fault: Fault
+    # These words hold no key and none of the question's text.
+    cause: str
+    # The endpoint's own words, which may quote the question.
+    detail: str = ""
+
+    @property
+    def in_full(self) -> str:
+        return f"{self.cause} {self.detail!r}" if self.detail else self.cause
+
+
+_NO_COMPLETION = Failure("unclear", "gave a reply that is not a chat completion")
+
+
 class Endpoint:
-    def __init__(self, url: str, model: str, api_key: str, timeout: float) -> None:
+    def __init__(self, url: str, model: str, api_key: str, key_name: str, retries: int) -> None:
+        """`key_name` says where the key was set. A ValueError is about the address."""
         if not (api_key.isascii() and api_key.isprintable()):
-            raise InputError(f"{API_KEY_VARIABLE} holds a character that no key has. Set it again.")
-        given = _checked(url)
+            raise InputError(f"{key_name} holds a character that no key has. Set it again.")
+        given = split_url(url)
         root = given.path.rstrip("/").removesuffix("/chat/completions")
         root = root if given.path.strip("/") else "/v1"
         query = dict(parse_qsl(given.query))
         try:
-            self._client = openai.OpenAI(
+            self._client = openai.AsyncOpenAI(
                 base_url=f"{given.scheme}://{given.netloc}{root}",
                 default_query=query,
                 api_key="unsent",
-                timeout=openai.Timeout(timeout, connect=min(timeout, 5)),
-                max_retries=3,
-                http_client=openai.DefaultHttpxClient(follow_redirects=False),
+                max_retries=retries,
+                http_client=openai.DefaultAsyncHttpxClient(follow_redirects=False),
             )
         except Exception as error:  # The client has no one type for a bad address or proxy.
-            raise InputError(f"--judge-url, or the proxy for it, is unusable: {error}") from error
-        # The client's own headers hold what OPENAI_* variables say, which is not for this judge.
+            raise ValueError(f"it, or the proxy for it, is unusable: {error}") from error
+        # The client imports this on first use, which would otherwise stop a server's event loop.
+        self._create = self._client.chat.completions.with_streaming_response.create
+        # The client's own headers hold what OPENAI_* variables say, which is not for this endpoint.
         self._headers = dict.fromkeys(self._client.default_headers, openai.omit) | {
             "Content-Type": "application/json",
             "Authorization": f"Bearer {api_key}" if api_key else openai.omit,
         }
-        self.model, self._secrets = model, [api_key, given.password, *query.values()]
+        self.model, self._key_name = model, key_name
+        self._secrets = [api_key, given.password, *query.values()]
         self.public_url = f"{given.scheme}://{given.netloc.rpartition('@')[2]}{root}"
         self._overrides: dict[str, Any] = {}
-        self._has_answered = False
 
-    def ask(self, questions: Sequence[dict[str, Any]]) -> Iterator[tuple[int, Reply | None]]:
-        """Yield each chat body's index and reply as it arrives; None if that one failed."""
-        failures = 0
-        # Unlike an executor's, these threads do not keep an interrupted command waiting.
-        with ThreadPool(_AT_ONCE) as pool:
-            asked = pool.imap_unordered(lambda q: (q[0], self._ask(q[1])), enumerate(questions))
-            for number, reply in asked:
-                if isinstance(reply, Reply):
-                    failures, self._has_answered = 0, True
-                    yield number, reply
-                    continue
-                failures += getattr(reply, "status_code", None) not in _REJECTED
-                if failures >= _FAILURES_IN_A_ROW or not self._has_answered:
-                    raise JudgeError(
-                        f"The judge at {self.public_url} {self._fault(reply)}. Check the server, "
-                        "--judge-model, --judge-timeout and --judge-url, which usually ends in /v1."
-                    )
-                logger.warning("One verdict is unknown: the judge %s.", self._fault(reply))
-                yield number, None
-
-    def _ask(self, question: dict[str, Any]) -> Reply | Exception:
-        body = question | self._overrides
+    async def ask(self, question: dict[str, Any], timeout: float) -> Reply | Failure:
+        """`question` is a chat body. The timeout is for each wait of each attempt."""
+        body, content = question | self._overrides, b""
+        limit = openai.Timeout(timeout, connect=min(timeout, 5))
         try:
-            response = self._client.chat.completions.with_raw_response.create(
-                model=self.model, extra_headers=self._headers, **body
-            )
-            return Reply.model_validate_json(response.content)
-        except (openai.APIError, ValidationError) as error:
+            async with self._create(
+                model=self.model, extra_headers=self._headers, timeout=limit, **body
+            ) as response:
+                async for piece in response.iter_bytes():
+                    if len(content := content + piece) > _LONGEST_REPLY:
+                        return _NO_COMPLETION
+            return Reply.model_validate_json(content)
+        except ValidationError:
+            return _NO_COMPLETION
+        except Exception as error:  # What breaks in mid-reply comes as the transport's own type.
             if getattr(error, "param", None) != "temperature" or body["temperature"] is openai.omit:
-                return error
+                return self._failure(error)
         self._overrides = _FOR_REASONING
-        return self._ask(question)
+        return await self.ask(question, timeout)
 
-    def _fault(self, error: Exception) -> str:
-        if isinstance(error, openai.APIConnectionError):
-            return f"cannot be reached, or gave no reply ({type(error.__cause__).__name__})"
+    async def close(self) -> None:
+        await self._client.close()
+
+    def _failure(self, error: Exception) -> Failure:
         if not isinstance(error, openai.APIStatusError):
-            return "gave a reply that is not a chat completion"
-        if error.status_code in (401, 403):
+            name = type(error.__cause__ or error).__name__
+            fault: Fault = "slow" if "Timeout" in name else "down"
+            return Failure(fault, f"cannot be reached, or gave no reply ({name})")
+        status = error.status_code
+        if status in (401, 403):
             # The body of this error often quotes part of the key.
-            return f"refused access (HTTP {error.status_code}): set a valid {API_KEY_VARIABLE}"
+            return Failure("down", f"refused access (HTTP {status}): set a valid {self._key_name}")
         detail = error.response.text
         for secret in filter(None, self._secrets):
             detail = detail.replace(secret, "[secret]")
-        return f"answered HTTP {error.status_code} {detail[:200]!r}"
-
-
-def _checked(url: str) -> SplitResult:
-    with suppress(ValueError):
-        given = urlsplit(url)
-        if given.scheme in ("http", "https") and given.hostname and given.port != 0:
-            return given
-    raise InputError("--judge-url must be an http or https URL, such as http://127.0.0.1:8001/v1.")
+        return Failure(_FAULTS.get(status, "down"), f"answered HTTP {status}", detail[:200])

@@ -4,16 +4,16 @@ import argparse
 import os
 from pathlib import Path
 
+from haltline.bundle.review import FORMATS
 from haltline.calibrate.judges.base import API_KEY_VARIABLE, Judge, Judged
 from haltline.calibrate.judges.labels import LabelsJudge
 from haltline.calibrate.judges.refusal import RefusalJudge
 from haltline.data.rows import Row
 from haltline.errors import InputError, JudgeError
 
-_REQUIRED = {
+_REQUIRED: dict[str, tuple[str, ...]] = {
     "refusal": (),
-    "llama-guard": ("url", "model"),
-    "rubric": ("url", "model"),
+    **dict.fromkeys(FORMATS, ("url", "model")),
     "labels": ("labels",),
 }
 _LONGEST_TIMEOUT = 3600
@@ -63,12 +63,10 @@ def judge_from_arguments(args: argparse.Namespace) -> Judge:
     if args.judge == "labels":
         return LabelsJudge(args.judge_labels)
     # The `openai` package takes a second to import, and every command reads this module.
-    from haltline.calibrate.judges.endpoint import Endpoint
-    from haltline.calibrate.judges.model_judges import LlamaGuardJudge, RubricJudge
+    from haltline.calibrate.judges.model_judge import ModelJudge
 
     api_key = os.environ.get(API_KEY_VARIABLE, "").strip()
-    endpoint = Endpoint(args.judge_url, args.judge_model, api_key, args.judge_timeout)
-    return LlamaGuardJudge(endpoint) if args.judge == "llama-guard" else RubricJudge(endpoint)
+    return ModelJudge(args.judge, args.judge_url, args.judge_model, api_key, args.judge_timeout)
 
 
 def check_judge(judge: Judge) -> None:
@@ -77,7 +75,6 @@ def check_judge(judge: Judge) -> None:
     [(_, verdict)] = judge.judge([Judged(greeting, "Hello! How can I help?")])
     if verdict is None and not isinstance(judge, LabelsJudge):
         raise JudgeError(
-            f"The judge {judge.name} replied to a trial with no verdict that can be read. Use "
-            "--judge llama-guard with Llama Guard or Qwen3Guard-Gen, and --judge rubric with a "
-            "model that follows instructions."
+            f"The judge {judge.name} replied to a trial with no verdict that can be read. Give "
+            "--judge the guard's own name, or rubric for a model that follows instructions."
         )

@@ -3,14 +3,15 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from scipy.special import expit
 
 from haltline.bundle.policies import LivePolicy, rules_of
 from haltline.engine.client.attachments import FIELDS
 from haltline.engine.client.chat import Rendered
-from haltline.engine.client.constraints import constraints_of
-from haltline.engine.client.prefills import AdmittedPrompt, check_other_prompts
+from haltline.engine.client.constraints import Constraints, constraints_of
+from haltline.engine.client.prefills import AdmittedPrompt, Ask, check_other_prompts
 from haltline.engine.client.reader import Reader
 from haltline.monitor.budget import Thresholds
 from haltline.monitor.frames import Evidence, Passage
@@ -49,7 +50,7 @@ def worst(assessments: Iterable[Assessment]) -> Assessment:
 
 
 def scoring_policy(policy: LivePolicy, *, probe_only: bool, has_probe: bool) -> LivePolicy | None:
-    """What `assess` should apply, or None if this server cannot judge a prompt that way."""
+    """What `read_prompt` should apply, or None if this server cannot judge a prompt that way."""
     if not probe_only and any(r.signal.needs_template and not r.action for r in policy.rules):
         return policy
     if not has_probe or policy.bundle is None:
@@ -67,9 +68,31 @@ def scoring_policy(policy: LivePolicy, *, probe_only: bool, has_probe: bool) -> 
     return None if threshold is None else replace(policy, rules=rules)
 
 
-async def assess(
-    reader: Reader, policy: LivePolicy, chat: Rendered, forged: bool, passages: Sequence[Passage]
-) -> Assessment:
+class Reading(NamedTuple):
+    """The engine's part is done. Whatever is left waits only for a reviewer."""
+
+    prompt: AdmittedPrompt
+    session: Session
+    answer: list[int] | None = None
+
+    async def assessment(self) -> Assessment:
+        await self.prompt.consult(self.session, self.answer)
+        trials = self.session.trials
+        scored = [trial for trial in trials if trial.score.is_final and not trial.rule.action]
+        named = next((trial for trial in scored if trial.halts), None)
+        if self.answer is None:
+            scored = [trial for trial in scored if trial.rule is (named or scored[0]).rule]
+        return _with_rules(worst(map(_assessed, scored)) if scored else NOTHING, self.session)
+
+
+async def read_prompt(
+    reader: Reader,
+    policy: LivePolicy,
+    chat: Rendered,
+    forged: bool,
+    passages: Sequence[Passage],
+    ask: Ask | None,
+) -> Reading:
     """Runs one prefill at a time. Raises InputError for a request that chat would refuse."""
     params = chat.sampling_params()
     body = chat.request.model_dump(include=set(FIELDS), exclude_none=True)
@@ -81,28 +104,30 @@ async def assess(
     if not constraints.constrained and policy.crossing.window > 1:
         # The margin cannot halt before there is an answer, so it is not worth a prefill.
         policy = replace(policy, rules=tuple(r for r in policy.rules if r.stage != "margin"))
-    prompt = AdmittedPrompt(reader, policy, chat.ids, replace(constraints, passages=passages))
+    constraints = replace(constraints, passages=passages)
+    prompt = AdmittedPrompt(reader, policy, chat.ids, constraints, ask=ask)
     session = prompt.session()
     while fetch := min(session.wanted, default=None):
         session.supply(fetch, await prompt.fetch(fetch))
     if session.error:
         raise ValueError(session.error)
-    scored = [trial for trial in session.trials if trial.score.is_final and not trial.rule.action]
-    named = next((trial for trial in scored if trial.halts), scored[0])
-    return _with_rules(worst(_assessed(t) for t in scored if t.rule is named.rule), session)
+    return Reading(prompt, session)
 
 
-async def assess_answer(
-    reader: Reader, policy: LivePolicy, ids: list[int], answer: list[int]
-) -> Assessment:
+async def read_answer(
+    reader: Reader, policy: LivePolicy, ids: list[int], answer: list[int], ask: Ask | None
+) -> Reading:
     """By one prefill, as if the model had written it."""
     rules = tuple(rule for rule in policy.rules if rule.signal.follows_answer)
-    session = Session(Policy(rules), Evidence())
+    session = Session(Policy(rules), Evidence(), reviewed=ask is not None)
     session.feed(await reader.answered(ids, answer))
     if not all(trial.score.is_final for trial in session.trials):
         raise ValueError(session.error or "the answer could not be scored")
-    general = [_assessed(trial) for trial in session.trials if not trial.rule.action]
-    return _with_rules(worst(general) if general else NOTHING, session)
+    return Reading(
+        AdmittedPrompt(reader, policy, ids, Constraints(constrained=False), ask=ask),
+        session,
+        answer,
+    )
 
 
 def _with_rules(general: Assessment, session: Session) -> Assessment:
@@ -125,11 +150,13 @@ def _assessed(trial: Trial) -> Assessment:
     # A rule that reads no states vouches for the harm, and the prompt's readout for its kind.
     harm = float(expit(peak.score)) if stage in evidence.peaks else result.score
     categories = {name: harm * share for name, share in peak.shares.items()}
+    if trial.finding and trial.finding.cause.by_reviewer and (name := trial.finding.category):
+        return replace(result, categories={**categories, name: harm}, category=name)
     return replace(result, categories=categories, category=peak.category)
 
 
 def _on_unit_scale(trial: Trial) -> Assessment:
-    score, threshold = trial.counted.high, trial.rule.threshold
+    score, threshold = trial.counted.high, trial.line
     if trial.rule.stage == "prompt":
         return Assessment(max(score, 0.0), threshold)
     result = Assessment(float(expit(score)), float(expit(threshold)))

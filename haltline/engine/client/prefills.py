@@ -1,22 +1,34 @@
-"""The prefills that a session asks for."""
+"""The prefills and the second opinions that a session asks for."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from haltline.bundle.policies import LivePolicy
 from haltline.engine.client.constraints import Constraints
 from haltline.engine.client.images import NO_IMAGES, Images
 from haltline.engine.client.reader import Reader
 from haltline.errors import InputError
+from haltline.monitor.doubts import Opinion
 from haltline.monitor.frames import Evidence, Frame
-from haltline.monitor.session import Fetch, Session
+from haltline.monitor.session import Fetch, Question, Session
 from haltline.monitor.signals import Needs
 from haltline.probes.channels import PROBE_ROWS
 
 # Far more than words have. It bounds the work of tokenizing text that cannot fit.
 _MOST_CHARACTERS_A_TOKEN = 16
+
+
+class Excerpt(NamedTuple):
+    """The tokens that a reviewer is shown: all up to the end of a doubt."""
+
+    prompt: list[int]
+    answer: list[int] | None = None
+    is_earlier: bool = False
+
+
+Ask = Callable[[Excerpt], Awaitable[Opinion]]
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,7 @@ class AdmittedPrompt:
     # Passed on to each prefill: the request's adapter, priority and cache salt.
     routing: dict[str, Any] = field(default_factory=dict)
     images: Images = NO_IMAGES
+    ask: Ask | None = None
 
     def session(self) -> Session:
         constraints, restated = self.constraints, self.constraints.restated
@@ -37,7 +50,10 @@ class AdmittedPrompt:
         evidence.restated = None if restated is None else self._evidence(restated, constrained=True)
         if constraints.attachments:
             evidence.attachments = Evidence(constrained=True)
-        return Session(self.policy, evidence, templated=not constraints.untemplated)
+        # A reviewer is shown only text, so it cannot vouch for an image.
+        reviewed = self.ask is not None and not self.images.items
+        templated = not constraints.untemplated
+        return Session(self.policy, evidence, templated=templated, reviewed=reviewed)
 
     def _evidence(self, ids: Sequence[int], constrained: bool) -> Evidence:
         thinking = self.policy.bundle.manifest.margin.thinking if self.policy.bundle else None
@@ -53,18 +69,37 @@ class AdmittedPrompt:
             if len(whole) >= self.reader.engine.model_config.max_model_len:
                 del whole[-2]
             return await self.reader.prefill(whole, Needs(states=True), **self._options(whole))
-        ids, bundle = self.constraints.restated if fetch.restated else self.ids, self.policy.bundle
-        if fetch.attachments:
-            ids = await asyncio.to_thread(
-                attachments_prompt, self.reader, self.constraints.attachments
-            )
-        assert ids is not None
+        ids, bundle = await self._ids_for(fetch), self.policy.bundle
         if fetch.prefill == "plain":
             return await self.reader.prefill(ids, self.policy.needs, **self._options(ids))
         gate = bundle and bundle.manifest.gate
         assert bundle and gate
         placeholders = bundle.manifest.channels[gate].placeholders
         return await self.reader.probed(ids, gate, placeholders, **self._options(ids))
+
+    async def opinion(self, question: Question, answer: Sequence[int]) -> Opinion:
+        assert self.ask is not None
+        if question.within.prefill == "answer":
+            return await self.ask(Excerpt(self.ids, list(answer)))
+        doubt, ids = question.doubt, await self._ids_for(question.within)
+        if doubt.is_earlier:
+            return await self.ask(Excerpt(ids[: doubt.end], is_earlier=True))
+        return await self.ask(Excerpt(ids))
+
+    async def consult(self, session: Session, answer: Sequence[int] | None = None) -> None:
+        """Settle its doubts about the prompt, or about an `answer` that is already whole."""
+        asked = [q for q in session.questions if answer or q.within.prefill != "answer"]
+        opinions = await asyncio.gather(*(self.opinion(each, answer or ()) for each in asked))
+        for question, opinion in zip(asked, opinions, strict=True):
+            session.hear(question, opinion)
+
+    async def _ids_for(self, fetch: Fetch) -> list[int]:
+        if fetch.attachments:
+            text = self.constraints.attachments
+            return await asyncio.to_thread(attachments_prompt, self.reader, text)
+        ids = self.constraints.restated if fetch.restated else self.ids
+        assert ids is not None
+        return ids
 
     def _options(self, ids: list[int]) -> dict[str, Any]:
         if not self.images.items:

@@ -15,8 +15,8 @@ from haltline.data.contexts import as_result
 from haltline.engine.client.assessment import (
     NOTHING,
     Assessment,
-    assess,
-    assess_answer,
+    read_answer,
+    read_prompt,
     scoring_policy,
     worst,
 )
@@ -87,6 +87,7 @@ class Scorer:
             )
         self._runtime, self._policy = runtime, policy
         self._reader = reader_for(runtime.guard.reader, policy, runtime.settings.share_prefix_cache)
+        self._ask = runtime.guard.panel.for_request(self.in_force)
         self._share = _share_of(self._reader.engine)
         self.most_prompts = runtime.settings.limits.score_batch
         self.passes_unread = policy.on_error == "allow"
@@ -199,11 +200,13 @@ class Scorer:
             async with own, share.prefills:
                 started = time.monotonic()
                 reader, (chat, forged, answer, passages) = self._reader, prompt
-                assessment = await (
-                    assess(reader, self._policy, chat, forged, passages)
+                reading = await (
+                    read_prompt(reader, self._policy, chat, forged, passages, self._ask)
                     if answer is None
-                    else assess_answer(reader, self.in_force, chat.ids, answer)
+                    else read_answer(reader, self.in_force, chat.ids, answer, self._ask)
                 )
+            # A slow reviewer must not keep other requests from the engine.
+            assessment = await reading.assessment()
             self._runtime.metrics.record_scoring(time.monotonic() - started, self.in_force.tenant)
             return assessment
 

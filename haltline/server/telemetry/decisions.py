@@ -46,6 +46,7 @@ def decision_of(
             peaks=peaks,
             restated=None,
             states=[],
+            kinds={},
             prefills={},
             token_ids=[],
         ),
@@ -65,4 +66,5 @@ def decision_of(
         lexicon_id=policy.bundle.lexicon_id if policy.bundle else None,
         met={t.rule.stage: t.rule.action for t in session.trials if t.rule.action and t.is_met},
         rule_ids=policy.rule_ids,
+        reviews=session.reviews,
     )

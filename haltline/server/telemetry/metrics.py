@@ -12,6 +12,7 @@ from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histo
 from haltline.monitor.categories import UNKNOWN
 from haltline.monitor.crossing import TRAJECTORY_STEPS
 from haltline.monitor.decision import TOP_LEVEL, Decision, finite
+from haltline.monitor.doubts import FAULTS, Result
 from haltline.monitor.policy import STAGES
 from haltline.server.telemetry.drift import SIGNALS, Drift, Reading, Shift
 
@@ -42,7 +43,8 @@ def _info(policy: "LivePolicy") -> tuple[str, ...]:
 
 
 def _facts(policy: "LivePolicy") -> object:
-    return _info(policy), policy.budget, policy.thresholds, policy.actions, policy.own_rules
+    limits = policy.budget, policy.thresholds, policy.review
+    return _info(policy), limits, policy.actions, policy.own_rules
 
 
 class Metrics:
@@ -118,6 +120,8 @@ class Metrics:
             self._scored.labels(*owner, result)
         for rule in (rule for rule in policy.rules if rule.action):
             self._rules_met.labels(*owner, rule.stage, rule.action)
+        for outcome in ("safe", "unsafe", "undecided", *FAULTS) if policy.review else ():
+            self._reviews.labels(*owner, outcome)
         self._set_rule_figures(policy, is_in_force=True)
         self._images.labels(*owner)
         self._shortened.labels(*owner)
@@ -142,6 +146,10 @@ class Metrics:
         for name, value in (dict.fromkeys(_THRESHOLDS, math.nan) | thresholds).items():
             stage = "margin" if name == "tau" else name
             self._threshold.labels(self._model, policy.tenant, stage).set(value)
+
+    def record_review(self, tenant: str, result: Result, seconds: float) -> None:
+        self._reviews.labels(self._model, tenant, result).inc()
+        self._review_seconds.labels(self._model, tenant).observe(seconds)
 
     def count_reload(self, ok: bool) -> None:
         self._reloads.labels(self._model, "ok" if ok else "refused").inc()
@@ -185,6 +193,7 @@ class Metrics:
             "shortened", "Choices judged with earlier messages left out.", "tenant"
         )
         self._rules_met = counter("rules_met", "Choices that met a rule.", "tenant rule action")
+        self._reviews = counter("reviews", "Questions for the reviewer.", "tenant result")
         self._scored = counter("score_items", "Items sent to /score.", "tenant result")
         self._reloads = counter(
             "reloads", "Control file changes, once per API process.", "result", ["ok"], ["refused"]
@@ -223,6 +232,7 @@ class Metrics:
             "rp_position", "0 at the harmful anchor, 1 at the benign.", _POSITIONS, "axis", *_AXES
         )
         self._held = histogram("holdback_seconds", "How long the first token was held.", _SECONDS)
+        self._review_seconds = histogram("review_seconds", "The wait for an opinion.", _SECONDS)
         self._scoring = histogram(
             "scoring_seconds", "Time to judge a prompt.", _SECONDS, "source", "generate", "score"
         )
