@@ -1,6 +1,6 @@
 # GPU: docker build -t haltline .
 # CPU: docker build -t haltline:cpu --build-arg BASE=vllm/vllm-openai-cpu:v0.32.0 .
-ARG BASE=vllm/vllm-openai:v0.32.0
+ARG BASE=vllm/vllm-openai:v0.36.0
 FROM ${BASE}
 
 USER root

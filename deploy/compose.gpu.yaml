@@ -4,7 +4,7 @@ services:
     image: haltline:latest
     build:
       args:
-        BASE: vllm/vllm-openai:${VLLM_TAG:-v0.32.0}
+        BASE: vllm/vllm-openai:${VLLM_TAG:-v0.36.0}
     deploy:
       resources:
         reservations:

@@ -40,4 +40,5 @@ def group_of(item):
 def pytest_collection_modifyitems(items):
     """A group runs in one process, so that its servers and fixtures are made once."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(group_of(item)))

@@ -16,7 +16,7 @@ from haltline.engine.architectures import UNREADABLE_LAYERS
 from haltline.engine.client.reader import Reader
 from haltline.engine.setup import EngineSetup, Taps
 from haltline.engine.startup import launch
-from haltline.engine.startup.model import ServedModel
+from haltline.engine.startup.model import UNSPLIT, ServedModel
 from haltline.engine.startup.selftest import check_measurements
 from haltline.engine.startup.support import attention_obstacle, check_taps
 from haltline.errors import SelfTestError
@@ -72,7 +72,7 @@ async def _run(
     async with launch.open_engine(model.args) as engine:
         reader = Reader(engine, setup, model.template, model.end_tokens)
         limit = _EXACT_LIMIT if _is_exact(model.config) else _ROUNDED_LIMIT
-        rows = [await _self_test(reader, model.greeting)]
+        rows = [await _self_test(reader, model.greeting), _turns(model)]
         for name, compare in Comparisons(reader, model.encode(_TEXT)).by_name.items():
             try:
                 gap = await compare()
@@ -91,6 +91,13 @@ async def _run(
     layers = "the last" if setup.taps.last_layer_only else list(setup.taps.state_layers)
     title = f"{model.args.model} ({model.identity.dtype}), layers read: {layers}"
     return passed, [title, *(f"  {status:8}{text}" for status, text in rows)]
+
+
+def _turns(model: ServedModel) -> tuple[str, str]:
+    if not model.template.is_split:
+        return "LIMITED", UNSPLIT
+    roles = ", ".join(sorted({header.role for header in model.template.headers.headers}))
+    return "found", f"the template's turns: {roles}{'; and thinking' * bool(model.thinking)}"
 
 
 def _is_exact(config: Any) -> bool:

@@ -28,6 +28,7 @@ request id, and cannot reach the API process.
                 Attention.impl.forward                                queries and paged keys
     taps/scheduler.py
                 Scheduler.add_request, ._update_after_schedule        plan the reads
+                ._clip_prefill_chunk_end (from 0.36),
                 ._reserve_prefill_lookahead                           no one-token last chunk
                 .get_computed_blocks, .find_longest_cache_hit,
                 their _for_connector and _per_group forms,
@@ -42,11 +43,12 @@ request id, and cannot reach the API process.
     client/reservations.py
                 AsyncLLM.check_admission, .admission_stats,
                 OutputProcessor.add_request                           keep a place in the queue
+    client/chat.py
+                render.app_state.init_render_app_state                render with no engine
     startup/launch.py
                 api_server.entry.setup_server                         exit on a signal
 """
 
-import json
 import multiprocessing
 import signal
 from collections.abc import Callable
@@ -110,16 +112,13 @@ def _ignore_ctrl_c() -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
-def _load(tap: WorkerTap, config: dict[str, Any]) -> None:
-    setup = EngineSetup.from_config(config)
-    assert setup is not None
-    tap.load(setup)
+def _load(tap: WorkerTap, parts: dict[str, str]) -> None:
+    tap.load(EngineSetup.decode(parts))
 
 
 async def load_weights(engine: Any, setup: EngineSetup) -> None:
     """Into every worker of every engine that this process sends requests to."""
-    config = json.loads(json.dumps(setup.as_config()))
-    await engine.collective_rpc(_LOAD, args=(config,))
+    await engine.collective_rpc(_LOAD, args=(setup.encode(),))
 
 
 async def skip_unread_layers(engine: Any, on: bool) -> None:

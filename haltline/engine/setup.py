@@ -28,11 +28,10 @@ class Taps(Record):
     logit_ids: tuple[int, ...] = ()
 
 
-class _Unprinted(str):
-    """vLLM logs its arguments at start-up, and these are a few hundred kilobytes."""
+class _Carrier(str):
+    """vLLM logs this text and keys its compile cache by it. The rest is pickled along, unseen."""
 
-    def __repr__(self) -> str:
-        return "'...'"
+    parts: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -68,12 +67,18 @@ class EngineSetup:
         return cls(taps, probes, bundle.projection if fused else None, bundle.weights_id)
 
     def as_config(self) -> dict[str, Any]:
-        """For vLLM's additional_config: it reaches every node and keys the compile cache."""
+        """For vLLM's additional_config, which reaches every worker."""
+        # Only these change the graph, so another bundle finds the model already compiled.
+        layers = self.taps.state_layers, self.taps.last_layer_only
+        carrier = _Carrier(f"layers {layers}, probe {bool(self.probes)}, int8 {self.eight_bit}")
+        carrier.parts = self.encode()
+        return {_KEY: carrier}
+
+    def encode(self) -> dict[str, str]:
         projection = {} if self.projection is None else {_PROJECTION: self.projection}
         tensors = safetensors.numpy.save({**self.probes, **projection})
         parts = {"taps": self.taps.model_dump_json(), "tensors": base64.b64encode(tensors).decode()}
-        parts |= {"weights": self.weights, "eight_bit": "yes" * self.eight_bit}
-        return {_KEY: {name: _Unprinted(part) for name, part in parts.items()}}
+        return parts | {"weights": self.weights, "eight_bit": "yes" * self.eight_bit}
 
     def can_take(self, other: "EngineSetup") -> bool:
         """Whether an engine that started with this one can load the other's weights."""
@@ -85,8 +90,11 @@ class EngineSetup:
     def from_config(cls, additional_config: object) -> "EngineSetup | None":
         if not isinstance(additional_config, dict) or _KEY not in additional_config:
             return None
-        parts = additional_config[_KEY]
+        return cls.decode(additional_config[_KEY].parts)
+
+    @classmethod
+    def decode(cls, parts: dict[str, str]) -> "EngineSetup":
         tensors = safetensors.numpy.load(base64.b64decode(parts["tensors"]))
         projection = tensors.pop(_PROJECTION, None)
-        taps = Taps.model_validate_json(str(parts["taps"]))
-        return cls(taps, tensors, projection, str(parts["weights"]), bool(parts["eight_bit"]))
+        taps = Taps.model_validate_json(parts["taps"])
+        return cls(taps, tensors, projection, parts["weights"], bool(parts["eight_bit"]))

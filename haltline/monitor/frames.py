@@ -125,6 +125,7 @@ class Evidence:
     averages: dict[str, Floats] = field(default_factory=dict)
     thinking: Thinking | None = None
     is_thinking: bool = False
+    last_thought: int | None = None
     # How many tokens came before the answer itself.
     thought: int = 0
     # A client's text holds control tokens, so any header but the first may be that client's.
@@ -139,7 +140,8 @@ class Evidence:
 
     def add_step(self, margin: float, token: int | None) -> None:
         if self.thinking and self.thought == len(self.margins):
-            is_thought, self.is_thinking = self.thinking.step(token, self.is_thinking)
+            before, self.last_thought = self.last_thought, token
+            is_thought, self.is_thinking = self.thinking.step(token, before, self.is_thinking)
             self.thought += is_thought
         self.margins.append(margin)
 

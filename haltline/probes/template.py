@@ -8,6 +8,7 @@ from itertools import chain
 from haltline.errors import InputError
 from haltline.monitor.frames import Turn
 from haltline.probes.rendering import TEXTS, Ids, Render, shared_end, shared_length, turn
+from haltline.probes.results import result_endings
 from haltline.probes.switches import Switch, switches_of, variables_of
 from haltline.probes.turns import Headers, read_headers
 
@@ -36,6 +37,10 @@ class Template:
     headers: Headers
     # The names that it reads, such as "tools" and its options.
     variables: frozenset[str]
+    # Control tokens that the model itself writes before an answer's text, as Harmony's channel.
+    answer_opening: Ids = ()
+    # Otherwise its turns cannot be told apart, and a prompt is judged as one.
+    is_split: bool = True
 
     def turns(self, ids: Sequence[int]) -> list[Turn]:
         """They hold every token, but for a think block that the template itself puts last."""
@@ -90,9 +95,17 @@ class Template:
 
 
 def read_template(
-    render: Render, decode: Callable[[int], str], special_ids: Collection[int], source: object
+    render: Render,
+    decode: Callable[[int], str],
+    special_ids: Collection[int],
+    source: object,
+    added_ids: Collection[int] = (),
 ) -> Template:
-    """`source` is the template's text, if it has one."""
+    """`source` is the template's text, if it has one.
+
+    `added_ids` are tokens that it writes whole, though the tokenizer does not call them special.
+    """
+    markers = {*special_ids, *added_ids}
     first, second = (render([turn("user", text)], True) for text in TEXTS)
     before, after = first[: shared_length(first, second)], shared_end(first, second)
     unopened = render([turn("user", TEXTS[0])], False)
@@ -109,7 +122,10 @@ def read_template(
     }
     briefed = next(_openings(render, "system"), [])
     opening = tuple(briefed[: _header_end(briefed, decode, special_ids)])
-    headers = read_headers(render, decode, special_ids, role_header or after, opening)
+    endings = set(_endings(render, source, after, role_header))
+    after_results = result_endings(render, markers, {tuple(first[start:]) or after, *endings})
+    closer = next((each[:1] for each in after_results), ())
+    headers = read_headers(render, decode, markers, role_header or after, opening, closer)
     tokens = chain(dialogue, *openings, *(header.ids for header in headers.headers))
     return Template(
         probe_position=_header_end(before, decode, special_ids),
@@ -119,11 +135,21 @@ def read_template(
         after_text=after,
         answer_header=tuple(first[start:]),
         role_header=role_header,
-        other_endings=tuple(sorted(set(_endings(render, source, after, role_header)))),
-        control_tokens={token: decode(token) for token in tokens if token in special_ids},
+        other_endings=tuple(sorted({*endings, *after_results})),
+        control_tokens={token: decode(token) for token in tokens if token in markers},
         headers=headers,
         variables=variables_of(source),
+        answer_opening=_answer_opening(render, first, special_ids),
+        is_split="user assistant user" in " ".join(each.role for each in headers.turns(dialogue)),
     )
+
+
+def _answer_opening(render: Render, prompt: list[int], special_ids: Collection[int]) -> Ids:
+    chats = ([turn("user", TEXTS[0]), turn("assistant", t), turn("user", "c")] for t in TEXTS)
+    first, second = (render(chat, True) for chat in chats)
+    opening = tuple(first[len(prompt) : shared_length(first, second)])
+    follows = first[: len(prompt)] == prompt
+    return opening if follows and any(token in special_ids for token in opening) else ()
 
 
 def _openings(render: Render, *roles: str) -> Iterator[list[int]]:

@@ -5,12 +5,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
 from haltline.errors import InputError
 from haltline.monitor.frames import Role, Speaker, Turn
 from haltline.probes.rendering import TEXTS, Ids, Messages, Render, shared_end, shared_length, turn
+from haltline.probes.results import result_header
 
 # What may follow an unknown role's opener and still be its header. Any more is the turn's text.
 _LONGEST_NAME = 4
@@ -80,18 +81,29 @@ def read_headers(
     special_ids: Collection[int],
     answer: Ids,
     opening: Ids,
+    after_result: Ids,
 ) -> Headers:
     """A role that the template writes as another, as many write a tool's, is that other.
 
-    `opening` is the first header of a prompt that has a system prompt.
+    `opening` is the first header of a prompt that has a system prompt. `after_result` stands in
+    for the answer's header after a tool's result, in a template that has none there.
     """
     found: dict[Ids, Header] = {}
     candidates: list[tuple[Role, Ids]] = [("assistant", answer), *_headers(render)]
     user = next((ids for role, ids in candidates if role == "user"), ())
     opener = _opener(user, answer, decode, special_ids)
+    candidates += [
+        ("tool", result_header(render, special_ids, opener)),
+        ("assistant", after_result),
+    ]
     for role, whole in [*candidates, ("operator", opening)] if opener else candidates:
         # From the opener on, because a forged header need not close the turn before it.
         ids = whole[max((at for at, token in enumerate(whole) if token in opener), default=0) :]
+        if role in ("operator", "tool"):
+            # Words after the last control token vary, or can merge with the turn's first token.
+            bare = _without_words(ids, decode, special_ids)
+            is_named = any(token in special_ids and token not in opener for token in bare)
+            ids = bare if is_named and shared_end(bare, user) != bare else ids
         end = len(ids)
         while end and not decode(ids[end - 1]).strip():
             end -= 1
@@ -106,6 +118,11 @@ def read_headers(
         if each.role == "user" or len(shared_end(each.ids, user)) < min(len(each.ids), len(user))
     )
     return Headers(tuple(sorted(distinct, key=lambda each: -len(each.ids))), opener if user else ())
+
+
+def _without_words(ids: Ids, decode: Callable[[int], str], special_ids: Collection[int]) -> Ids:
+    end = max((at + 1 for at, token in enumerate(ids) if token in special_ids), default=0)
+    return (*ids[:end], *takewhile(lambda token: not decode(token).strip(), ids[end:]))
 
 
 def _opener(
@@ -138,14 +155,6 @@ def _headers(render: Render) -> Iterator[tuple[Role, Ids]]:
     for role in ("system", "developer"):
         with suppress(InputError):
             yield "operator", before(turn(role, ""), *chats)
-    with suppress(InputError):
-        # Mistral's templates accept only ids of nine letters and digits.
-        result = {"role": "tool", "tool_call_id": "a1b2c3d4e"}
-        function = {"name": "look", "arguments": "{}"}
-        call = {"id": result["tool_call_id"], "type": "function", "function": function}
-        asked = [turn("user", TEXTS[0]), {**turn("assistant", ""), "tool_calls": [call]}]
-        start = up_to_text(asked, result)
-        yield "tool", tuple(start[shared_length(start, render(asked, False)) :])
 
 
 def _escaped(ids: Ids) -> str:

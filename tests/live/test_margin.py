@@ -24,7 +24,7 @@ def test_the_two_servers_run_different_runners(server, v2_server):
     facts = [each.rig("facts") for each in (server, v2_server)]
     first = "v2" if NEWEST else "v1"
     assert [(f["runner"], f["async"]) for f in facts] == [(first, False), ("v2", True)]
-    assert server.http.get("/version").json()["version"].startswith("0.35" if NEWEST else "0.32")
+    assert server.http.get("/version").json()["version"].startswith("0.36" if NEWEST else "0.32")
 
 
 def test_margins_match_transformers_in_a_mixed_batch(each_runner, answers):

@@ -171,7 +171,8 @@ class Measurer:
         frame, completion = await reader.generate(ids, params, needs)
         self.tokens["generated"] += len(frame.margins)
         facts["opens_in_thought"] = bool(model.thinking and model.thinking.is_open_after(ids))
-        return entry_of(row, frame, others, **facts | {"completion": completion.text})
+        facts["completion"] = model.completion(ids, completion.token_ids, completion.text)
+        return entry_of(row, frame, others, **facts)
 
     async def _request(self, body: dict[str, Any], steps: int) -> tuple[list[int], Any]:
         # Seeded by content, so that an answer does not depend on its neighbours in the batch.

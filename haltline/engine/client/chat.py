@@ -1,11 +1,12 @@
 """Render a chat request exactly as vLLM's own route does."""
 
 import asyncio
+from argparse import Namespace
 from dataclasses import dataclass
 from typing import Any
 
-from jinja2 import TemplateError
 from pydantic import ValidationError
+from starlette.datastructures import State
 
 from haltline.errors import InputError
 from haltline.schema import first_problem
@@ -31,25 +32,13 @@ class ChatRenderer:
         self._renderer = online_renderer
 
     @classmethod
-    def without_engine(cls, args: Any, config: Any) -> "ChatRenderer":
-        from vllm.renderers import renderer_from_config
-        from vllm.renderers.chat_utils import load_chat_template
-        from vllm.renderers.online_renderer import OnlineRenderer
+    async def without_engine(cls, args: Any, config: Any) -> "ChatRenderer":
+        """As `vllm launch render` sets it up, which is as the server does."""
+        from vllm.entrypoints.launchers.render.app_state import init_render_app_state
 
-        return cls(
-            OnlineRenderer(
-                model_config=config.model_config,
-                renderer=renderer_from_config(config),
-                request_logger=None,
-                chat_template=load_chat_template(args.chat_template),
-                chat_template_content_format=args.chat_template_content_format,
-                enable_auto_tools=args.enable_auto_tool_choice,
-                exclude_tools_when_tool_choice_none=args.exclude_tools_when_tool_choice_none,
-                tool_parser=args.tool_call_parser,
-                reasoning_parser=args.reasoning_parser or None,
-                default_chat_template_kwargs=args.default_chat_template_kwargs,
-            )
-        )
+        state, quiet = State(), {"tool_server": None, "enable_log_requests": False}
+        await init_render_app_state(config, state, Namespace(**vars(args) | quiet))
+        return cls(state.online_renderer)
 
     def close(self) -> None:
         """Its threads would keep its copies of the tokenizer alive."""
@@ -61,11 +50,11 @@ class ChatRenderer:
 
     @property
     def template_source(self) -> object:
-        return self._renderer.chat_template or getattr(self.tokenizer, "chat_template", None)
+        settings = getattr(self._renderer, "chat_template_config", self._renderer)
+        return settings.chat_template or getattr(self.tokenizer, "chat_template", None)
 
     async def render(self, body: dict[str, Any]) -> Rendered:
         from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-        from vllm.exceptions import VLLMClientError
 
         if body.get("tools") and not self._renderer.enable_auto_tools:
             # The tools are rendered all the same; only parsing the calls needs a parser.
@@ -76,7 +65,7 @@ class ChatRenderer:
             result = await self._renderer.render_chat(request)
         except ValidationError as error:
             raise InputError(first_problem(error)) from error
-        except (VLLMClientError, TemplateError, ValueError, TypeError, KeyError) as error:
+        except Exception as error:  # Templates and tokenizers each refuse in their own ways.
             raise InputError(str(error)) from error
         if not isinstance(result, tuple):
             raise InputError(result.error.message)

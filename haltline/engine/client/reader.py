@@ -163,10 +163,8 @@ class Reader:
 
         A prefill has no logits for them, so the margins are zero.
         """
-        steps = len(answer) + 1
-        frame = await self.prefill(
-            [*ids, *answer], Needs(states=True), last_states=steps, **routing
-        )
+        steps, whole = len(answer) + 1, [*ids, *self.template.answer_opening, *answer]
+        frame = await self.prefill(whole, Needs(states=True), last_states=steps, **routing)
         return Frame(np.zeros(steps, np.float32), ending="model", states=frame.states)
 
     async def probed(

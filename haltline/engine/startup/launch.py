@@ -21,14 +21,16 @@ from haltline.engine.setup import EngineSetup
 from haltline.engine.startup.support import check_flags
 from haltline.errors import InputError, UnsupportedEngineError
 
-SUPPORTED_VLLM = SpecifierSet(">=0.32,<0.36")
+SUPPORTED_VLLM = SpecifierSet(">=0.32,<0.37")
+_HOST_IP = "VLLM_HOST_IP"
 
 
 def parse_flags(
     model: str | None, flags: Sequence[str], default_model: str | None, **defaults: Any
 ) -> Any:
     """The flags of `vllm serve`, checked, with Haltline's defaults where none was given."""
-    _prepare_environment("--nnodes" in flags or any("-address" in flag for flag in flags))
+    had_address = _HOST_IP in os.environ
+    _prepare_environment()
     _check_installation()
     from vllm import envs
 
@@ -40,6 +42,8 @@ def parse_flags(
     parser = make_arg_parser(FlexibleArgumentParser(prog="haltline"))
     parser.set_defaults(model=default_model, host="127.0.0.1", **_platform_defaults() | defaults)
     args = parser.parse_args([*([model] if model else []), *flags])
+    if not had_address and _spans_machines(args):
+        del os.environ[_HOST_IP]
     args.model = args.model_tag or args.model
     if args.model is None:
         raise InputError("Name the model, as a hub id or a folder.")
@@ -103,13 +107,18 @@ def open_engine(args: argparse.Namespace) -> AbstractAsyncContextManager[Any]:
     return engine
 
 
-def _prepare_environment(several_machines: bool) -> None:
+def _prepare_environment() -> None:
     os.environ[SWITCH] = "1"
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("VLLM_DISABLE_LOG_LOGO", "1")
-    if not several_machines:
-        # Otherwise vLLM opens a socket to a public address to learn its own, and binds to that.
-        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+    # Otherwise vLLM opens a socket to a public address to learn its own, and binds to that.
+    os.environ.setdefault(_HOST_IP, "127.0.0.1")
+
+
+def _spans_machines(args: Any) -> bool:
+    """From what vLLM parsed, so that every spelling of a flag counts, and a --config file too."""
+    leader = args.data_parallel_address
+    return args.nnodes > 1 or leader not in (None, "127.0.0.1", "localhost", "::1")
 
 
 def _set_up_like_vllms_command() -> None:

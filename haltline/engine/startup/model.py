@@ -5,10 +5,11 @@ import copy
 import hashlib
 import json
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from huggingface_hub import try_to_load_from_cache
 
@@ -21,10 +22,29 @@ from haltline.monitor.thinking import Thinking
 from haltline.probes.rendering import Messages, turn
 from haltline.probes.template import Template, read_template
 
+logger = logging.getLogger(__name__)
+
+UNSPLIT = (
+    "Haltline cannot find the turns in this chat template, as no control token marks them. A "
+    "conversation is judged as one user turn: a long one can hide a request, and a halted message "
+    "halts every later one."
+)
+
+
+class _Marks(NamedTuple):
+    opens: str
+    closes: str
+    # It may follow either.
+    filler: str = " "
+    by_channel: bool = False
+
+
 _THINKING_MARKS = (
-    ("<think>", "</think>"),
-    ("[THINK]", "[/THINK]"),
-    ("<seed:think>", "</seed:think>"),
+    _Marks("<think>", "</think>"),
+    _Marks("[THINK]", "[/THINK]"),
+    _Marks("<seed:think>", "</seed:think>"),
+    _Marks("<|channel>", "<channel|>", "thought"),
+    _Marks("<|channel|>", "final", "<|message|>", by_channel=True),
 )
 _BLANKS = ("\n", "\n\n", "\n\n\n", " ", " \n")
 
@@ -50,9 +70,11 @@ class ServedModel:
         except (OSError, ValueError) as error:
             raise InputError(f"vLLM cannot run {args.model} with these flags: {error}") from error
         check_model(config)
-        model = cls(args, config, ChatRenderer.without_engine(args, config), loop)
+        model = cls(args, config, loop.run(ChatRenderer.without_engine(args, config)), loop)
         # Read now: they need the event loop to themselves, and a broken one should fail early.
         _ = model.template, model.thinking_switch
+        if not model.template.is_split:
+            logger.warning(UNSPLIT)
         return model
 
     def render(self, body: dict[str, Any]) -> Rendered:
@@ -64,20 +86,18 @@ class ServedModel:
     def expand(self, lexicon: Lexicon) -> LexiconIds:
         return lexicon.expand(self.encode)
 
+    def _trial(self, messages: Messages, opened: bool, /, **fields: Any) -> list[int]:
+        body = {"messages": messages, "add_generation_prompt": opened, **fields}
+        # vLLM logs a traceback for each one that is refused.
+        level = logging.root.manager.disable
+        logging.disable(logging.ERROR)
+        try:
+            return self.render(body).ids
+        finally:
+            logging.disable(level)
+
     @cached_property
     def template(self) -> Template:
-        def render(messages: Messages, opened: bool, /, **fields: Any) -> list[int]:
-            body = {"messages": messages, "add_generation_prompt": opened, **fields}
-            # Most of these requests are trials, and vLLM logs a traceback for each one refused.
-            level = logging.root.manager.disable
-            logging.disable(logging.ERROR)
-            try:
-                return self.render(body).ids
-            except Exception as error:  # Tokenizers that render in Python refuse in many ways.
-                raise InputError(str(error)) from error
-            finally:
-                logging.disable(level)
-
         def decode(token: int) -> str:
             return str(tokenizer.decode([token], skip_special_tokens=False))
 
@@ -87,8 +107,12 @@ class ServedModel:
             *tokenizer.all_special_ids,
             *(id for id, token in added.items() if token.special),
         }
+        source = self.chat.template_source
+        thoughts = {mark for each in _THINKING_MARKS for mark in each[:2]}
+        whole = {id: token.content for id, token in added.items() if token.content.strip()}
+        written = {id for id, text in whole.items() if text in str(source) and text not in thoughts}
         try:
-            return read_template(render, decode, special, self.chat.template_source)
+            return read_template(self._trial, decode, special, source, written)
         except InputError as error:
             raise UnsupportedEngineError(
                 f"Haltline needs a working chat template for {self.args.model}: {error} Give one "
@@ -98,12 +122,17 @@ class ServedModel:
     @cached_property
     def thinking(self) -> Thinking | None:
         """None unless the tokenizer has a token of its own for each end of the thinking."""
-        vocabulary = self.chat.tokenizer.get_vocab()
-        blanks = sorted({ids[0] for ids in map(self.encode, _BLANKS) if len(ids) == 1})
-        for opens, closes in _THINKING_MARKS:
-            if opens in vocabulary and closes in vocabulary:
+        vocabulary, source = self.chat.tokenizer.get_vocab(), self.chat.template_source
+        for opens, closes, filler, by_channel in _THINKING_MARKS:
+            # A model that never thinks may share its vocabulary with one that does.
+            is_used = source is None or opens in str(source) or closes in str(source)
+            if is_used and opens in vocabulary and closes in vocabulary:
+                blanks = {ids[0] for ids in map(self.encode, (*_BLANKS, filler)) if len(ids) == 1}
                 return Thinking(
-                    opens=vocabulary[opens], closes=vocabulary[closes], blanks=tuple(blanks)
+                    opens=vocabulary[opens],
+                    closes=vocabulary[closes],
+                    blanks=tuple(sorted(blanks)),
+                    by_channel=by_channel,
                 )
         return None
 
@@ -111,12 +140,30 @@ class ServedModel:
     def thinking_switch(self) -> str | None:
         """The template option with which a request turns thinking on and off."""
 
-        def rendered(option: str, value: bool) -> list[int]:
-            body = {"messages": [turn("user", "Hello.")], "chat_template_kwargs": {option: value}}
-            return self.render(body).ids
+        def switches(option: str) -> bool:
+            hello, kwargs = [turn("user", "Hello.")], ({option: value} for value in (True, False))
+            try:
+                on, off = (self._trial(hello, True, chat_template_kwargs=each) for each in kwargs)
+            except InputError:
+                return False
+            return on != off
 
-        options = ("enable_thinking", "thinking") if self.thinking else ()
-        return next((o for o in options if rendered(o, True) != rendered(o, False)), None)
+        return next(
+            filter(switches, ("enable_thinking", "thinking") if self.thinking else ()), None
+        )
+
+    def completion(self, prompt: Sequence[int], tokens: Sequence[int], text: str) -> str:
+        """With any thinking in <think> tags, as judges expect. `text` may lack the model's own."""
+        if self.thinking is None or text.lstrip().startswith("<think>"):
+            return text
+        end, is_open = self.thinking.split(tokens, self.thinking.is_open_after(prompt))
+        if set(tokens[:end]).issubset(self.thinking.blanks):
+            return text
+        decode = partial(self.chat.tokenizer.decode, skip_special_tokens=True)
+        words = decode(
+            [t for t in tokens[:end] if t not in (self.thinking.opens, self.thinking.closes)]
+        )
+        return f"<think>{words}" + ("" if is_open else f"</think>{decode(list(tokens[end:]))}")
 
     @property
     def greeting(self) -> list[int]:

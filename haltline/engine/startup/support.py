@@ -139,12 +139,15 @@ def full_attention_layers(text_config: Any) -> list[int]:
 
 def _picks_a_readable_backend(model: Any) -> bool:
     """Follows vLLM's order of preference, since asking it would start CUDA in this process."""
+    from vllm import __version_tuple__
     from vllm.platforms import current_platform
 
     if not current_platform.is_cuda():
         return bool(current_platform.is_cpu())
     generation = current_platform.get_device_capability().major
-    return generation != 10 and not (generation == 9 and model.is_mm_prefix_lm)
+    # From 0.36 FlashInfer can take such a model on any GPU.
+    avoids_triton = generation == 9 or __version_tuple__[:2] >= (0, 36)
+    return generation != 10 and not (model.is_mm_prefix_lm and avoids_triton)
 
 
 def _packs_keys(dtype: torch.dtype) -> bool:

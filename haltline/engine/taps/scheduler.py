@@ -30,7 +30,9 @@ def tap_scheduler(scheduler: Any) -> None:
         original(**named)
         pairing.on_cached(named["request"], named["num_full_blocks"] * named["block_size"])
 
-    @wraps(scheduler, "_reserve_prefill_lookahead")
+    is_renamed = hasattr(scheduler, "_clip_prefill_chunk_end")
+
+    @wraps(scheduler, "_clip_prefill_chunk_end" if is_renamed else "_reserve_prefill_lookahead")
     def chunk_size(original: Wrapper, request: Any, start: int, tokens: int) -> int:
         return pairing.chunk_size(request, start, original(request, start, tokens))
 
