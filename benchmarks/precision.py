@@ -67,9 +67,7 @@ def main():
             moves = (after - before)[np.isfinite(before) & np.isfinite(after)]
             if len(moves):
                 sizes = np.percentile(np.abs(moves), [50, 99]).round(3)
-                print(
-                    f"| {name}, {stage}: mean move; median and p99 size | {moves.mean():.3f}; {sizes} |"
-                )
+                print(f"| {name}, {stage}: mean; median, p99 size | {moves.mean():.3f}; {sizes} |")
             print(
                 f"| {name}, {stage}: halted in each | {(before > 0).sum()}, {(after > 0).sum()} |"
             )

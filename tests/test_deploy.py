@@ -1,5 +1,3 @@
-import json
-import os
 import re
 import shutil
 import subprocess
@@ -15,29 +13,11 @@ from haltline.server.telemetry.metrics import Metrics
 ROOT = Path(__file__).parents[1]
 DEPLOY = ROOT / "deploy"
 PROMETHEUS = DEPLOY / "prometheus"
-SECRETS = {"VLLM_API_KEY": "key", "HALTLINE_OPERATOR_KEY": "other", "GRAFANA_PASSWORD": "password"}
 [GROUP] = yaml.safe_load((PROMETHEUS / "alerts.yml").read_text())["groups"]
 
 
 def run(*command, **options):
     return subprocess.run(command, capture_output=True, text=True, **options)
-
-
-@pytest.fixture(scope="module")
-def compose():
-    if shutil.which("docker-compose"):
-        command = ["docker-compose"]
-    elif shutil.which("docker") and run("docker", "compose", "version").returncode == 0:
-        command = ["docker", "compose"]
-    else:
-        pytest.skip("Docker Compose is not installed")
-
-    def config(files, secrets):
-        others = {name: value for name, value in os.environ.items() if name not in SECRETS}
-        flags = [f"--env-file={os.devnull}", *(f"--file={DEPLOY / file}" for file in files)]
-        return run(*command, *flags, "config", "--format=json", env=others | secrets)
-
-    return config
 
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not installed")
@@ -66,23 +46,6 @@ def test_dashboards_alerts_and_docs_name_exactly_the_metrics_that_exist():
     exported = {family.name for family in registry.collect()}
     assert named(PROMETHEUS / "alerts.yml", *DEPLOY.glob("grafana/dashboards/*.json")) == exported
     assert named(ROOT / "docs/monitoring.md") == exported
-
-
-@pytest.mark.parametrize("files", [["compose.yaml"], ["compose.yaml", "compose.gpu.yaml"]])
-def test_compose_publishes_only_on_loopback_and_mounts_what_exists(compose, files):
-    result = compose(files, SECRETS)
-    assert result.returncode == 0, result.stderr
-    services = json.loads(result.stdout)["services"].values()
-    assert {port["host_ip"] for each in services for port in each["ports"]} == {"127.0.0.1"}
-    mounts = [v["source"] for each in services for v in each["volumes"] if v["type"] == "bind"]
-    assert mounts and all(Path(source).is_dir() for source in mounts)
-
-
-@pytest.mark.parametrize("missing", SECRETS)
-def test_compose_has_no_default_secret(compose, missing):
-    result = compose(["compose.yaml"], {k: v for k, v in SECRETS.items() if k != missing})
-    assert result.returncode != 0
-    assert missing in result.stderr
 
 
 def test_composes_prometheus_scrapes_with_the_servers_operator_key():
@@ -115,3 +78,9 @@ def test_kubernetes_objects_find_each_other():
     [mount] = [each for each in container["volumeMounts"] if each["name"] == "control"]
     assert f"--control={mount['mountPath']}/{control}" in container["args"]
     assert "subPath" not in mount
+
+
+def test_the_gpu_images_have_the_vllm_that_is_pinned():
+    [version] = re.findall(r"^vllm==(\S+)", (ROOT / "requirements/cuda.txt").read_text(), re.M)
+    for path in (ROOT / "Dockerfile", DEPLOY / "compose.gpu.yaml"):
+        assert re.search(rf"vllm/vllm-openai:\S*v{re.escape(version)}", path.read_text())

@@ -3,7 +3,9 @@
 import asyncio
 import json
 import os
+import pickle
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -193,3 +195,46 @@ def test_a_bundle_that_only_the_control_file_names_is_the_one_to_start_with(serv
 def test_an_empty_key_does_not_leave_the_server_open(serve, monkeypatch, name):
     flags = [name, ""] if name.startswith("--") else monkeypatch.setenv(name, "") or []
     assert f"{name} is empty" in serve(MODEL, *flags)
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_alone"),
+    [
+        ([], True),
+        (["--nnodes", "1"], True),
+        (["--data-parallel-address", "127.0.0.1"], True),
+        (["--nnodes=2", "--master-addr=leader.invalid"], False),
+        (["-n", "2"], False),
+        (["-dpa", "leader.invalid"], False),
+        (["--config", "nodes.yaml"], False),
+    ],
+)
+@pytest.mark.parametrize("given", [{}, {"VLLM_HOST_IP": "127.0.0.2"}])
+def test_only_one_machine_is_kept_to_loopback(monkeypatch, tmp_path, flags, is_alone, given):
+    inherited = {name: value for name, value in os.environ.items() if name != "VLLM_HOST_IP"}
+    monkeypatch.setattr(os, "environ", inherited | given)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "nodes.yaml").write_text("nnodes: 2")
+    launch.parse_flags(MODEL, flags, None)
+    usual = "127.0.0.1" if is_alone else None
+    assert os.environ.get("VLLM_HOST_IP") == given.get("VLLM_HOST_IP", usual)
+
+
+def test_another_bundle_keeps_the_compile_cache_unless_it_changes_the_graph(serve):
+    args = serve(MODEL)
+    with asyncio.Runner() as loop:
+        model = ServedModel.inspect(args, loop)
+    model.chat.close()
+
+    def key(setup):
+        # As an engine process gets it.
+        model.config.additional_config = pickle.loads(pickle.dumps(setup.as_config()))
+        assert EngineSetup.from_config(model.config.additional_config).encode() == setup.encode()
+        return model.config.compute_hash()
+
+    setup = args.haltline.setup
+    taps = setup.taps.model_copy(update={"top_k": 3})
+    refitted = replace(setup, taps=taps, projection=-setup.projection[:, 1:], weights="other")
+    deeper = replace(setup, taps=taps.model_copy(update={"state_layers": (1, 2)}))
+    assert key(setup) == key(refitted)
+    assert len({key(setup), key(deeper), key(replace(setup, probes={}))}) == 3
