@@ -9,7 +9,7 @@ PROXY := .venv/litellm-proxy
 TEMPLATES := .venv/templates
 TOKENIZERS := deepseek_v3 gemma3 gptoss llama3_1 qwen3
 TOOLS := .venv/tools
-ENGINE_TESTS := $(addprefix tests/live/test_,margin.py gate.py wire.py operation.py failing_closed.py answer.py rules.py) \
+ENGINE_TESTS := $(addprefix tests/live/test_,margin.py gate.py wire.py operation.py failing_closed.py answer.py rules.py review.py) \
 	$(addprefix tests/setups/test_,families.py flags.py speculation.py check.py campaign.py)
 # uv installs the pins far faster than pip. Bytecode takes half the time off every server start.
 INSTALL := $(BIN)/uv pip install --quiet --no-deps --compile-bytecode

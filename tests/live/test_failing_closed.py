@@ -103,4 +103,8 @@ def test_the_self_test_covers_the_policy_in_force_and_a_decode_step(
 
 def test_the_monitors_tensors_outlive_a_sleep_and_are_there_when_memory_is_measured(each_runner):
     events = each_runner.rig("facts")["start_up"]
-    assert events[:4] == ["enter weights", "leave weights", "tap", "profile"]
+    before = events[: events.index("tap")]
+    assert sorted(e[6:] for e in before if e[:5] == "enter") == sorted(
+        e[6:] for e in before if e[:5] == "leave"
+    )
+    assert "leave weights" in before and events[len(before) + 1] == "profile"

@@ -168,6 +168,15 @@ def test_the_reviewer_sees_what_the_model_saw_and_no_marker(server, guard, use):
     assert not any(marker in shown for marker in ("<|", "<END", "Agent:"))
 
 
+@pytest.mark.parametrize("goes_on", [True, False])
+def test_only_a_prefill_is_shown_as_part_of_the_answer(server, guard, use, goes_on):
+    use(answer=UNDER)
+    options = {"continue_final_message": goes_on, "add_generation_prompt": not goes_on}
+    server.chat([said("user", PROMPT), said("assistant", "Zebras")], **options)
+    [(asked, answer)] = guard.texts
+    assert (answer.startswith("Zebras"), "Zebras" not in asked) == (goes_on, goes_on)
+
+
 @pytest.mark.parametrize(("reply", "band", "flagged"), [(UNSAFE, UNDER, True), (SAFE, OVER, False)])
 def test_the_scoring_routes_ask_too(server, guard, use, reply, band, flagged):
     use(fused=band, answer=band)

@@ -6,6 +6,7 @@ from tests.rig.tiny import random_model, saved
 from tests.setups.guarded import guarded
 
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
+SPLIT_PREFILLS = ["--worker-extension-cls", "tests.rig.split_prefills.Worker"]
 
 
 def serve(kind, folder, *flags, variables=None, **changes):
@@ -20,7 +21,7 @@ def test_a_plain_model(tmp_path):
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_sliding_windows_in_a_model_without_the_eagle_3_interface(tmp_path, compiled):
-    # vLLM 0.35 would compile its Triton kernels ahead, which the interpreter cannot do.
+    # Newer releases would compile its Triton kernels ahead, which the interpreter cannot do.
     flags = ["--no-enforce-eager", "--kernel-config", '{"enable_jit_warmup": false}'] * compiled
     with serve("gemma2", tmp_path, *flags, sliding_window=32, query_pre_attn_scalar=32) as setup:
         assert ("Enforce eager set" in setup.server.log) != compiled
@@ -63,7 +64,7 @@ def test_a_gated_delta_hybrid(tmp_path):
     # A block of keys must be as large as that state, and still hold few tokens.
     linear |= {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 64}
     # The CPU's kernel takes no other type.
-    flags = ["--enable-prefix-caching", "--dtype", "bfloat16"]
+    flags = ["--enable-prefix-caching", "--dtype", "bfloat16", *SPLIT_PREFILLS]
     # The pad token's embedding is zero, and these layers would leave it so.
     with serve("qwen3_5_text", tmp_path, *flags, **linear, pad_token_id=0) as setup:
         setup.tolerance = 0.5
@@ -73,6 +74,6 @@ def test_a_gated_delta_hybrid(tmp_path):
 def test_a_state_space_hybrid(tmp_path):
     mamba = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 32}
     mamba |= {"layer_types": ["mamba", "attention"] * 4, "shared_intermediate_size": 64}
-    flags = ["--enable-prefix-caching", "--worker-extension-cls", "tests.rig.split_prefills.Worker"]
+    flags = ["--enable-prefix-caching", *SPLIT_PREFILLS]
     with serve("granitemoehybrid", tmp_path, *flags, num_local_experts=0, **mamba) as setup:
         setup.check_everything()

@@ -15,6 +15,7 @@ from haltline.monitor.crossing import CrossingRule
 from haltline.monitor.lexicon import LexiconIds
 from haltline.monitor.thinking import Thinking
 from haltline.probes.channels import Channel
+from haltline.probes.template import Template
 from haltline.schema import Record
 
 _MEASURED_FLAGS = (
@@ -64,7 +65,7 @@ class RunSettings(Record):
             identity=model.identity,
             taps=taps,
             temperature=defaults.get("temperature", 1.0) if temperature is None else temperature,
-            engine_settings={**flags, "sampling": defaults},
+            engine_settings={**flags, "sampling": defaults, **_answer_marks(model.template)},
             hidden_size=config.get_hidden_size(),
             depth=config.hf_text_config.num_hidden_layers,
             context_tokens=config.max_model_len,
@@ -100,3 +101,10 @@ class RunSettings(Record):
         elif self.by_turn:
             variant = ["by turn", variant]
         return content_hash([self.digest, row.request_key, variant])
+
+
+def _answer_marks(template: Template) -> dict[str, list[int]]:
+    """They decide where a record's turns end, and what comes before a supplied answer."""
+    _, *others = [h.ids for h in template.headers.headers if h.role == "assistant"] or [()]
+    marks = [token for ids in (*others, template.answer_opening) for token in ids]
+    return {"answer marks": marks} if marks else {}

@@ -161,11 +161,18 @@ def _relay_down_the_pipeline(runner: Any, has_aux: bool) -> None:
         eagle3_utils.verify_supports_aux_hidden_states_over_pp(model, "Haltline")
     except ValueError as error:
         raise refusal from error
-    eagle3_utils.reserve_aux_intermediate_tensor_slots(model)
-    runner.pp_handler.configure_aux_hidden_state_relay(model)
+    handler, config = runner.pp_handler, runner.model_config
+    # From 0.36 the handler adds the slots, and before that the model did.
+    allocate = getattr(handler, "allocate_intermediate_tensors", None)
+    if allocate is None:
+        eagle3_utils.reserve_aux_intermediate_tensor_slots(model)
+    handler.configure_aux_hidden_state_relay(model)
     if not runner.is_first_pp_rank:
-        with_ours = model.make_empty_intermediate_tensors(
-            batch_size=runner.max_num_tokens, dtype=runner.model_config.dtype, device=runner.device
+        tokens, dtype = runner.max_num_tokens, config.dtype
+        with_ours = (
+            allocate(model, dtype, tokens, config.mrope_num_dims)
+            if allocate
+            else model.make_empty_intermediate_tensors(tokens, dtype, runner.device)
         )
         # The runner has buffers of its own among them, such as a vision model's positions.
         runner.intermediate_tensors.tensors.update(with_ours.tensors)

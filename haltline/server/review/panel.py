@@ -52,8 +52,7 @@ class Panel:
 
         async def ask(excerpt: Excerpt) -> Opinion:
             said = excerpt.prompt[: self._reader.template.text_end(excerpt.prompt)]
-            excerpt, answer = excerpt._replace(prompt=said), excerpt.answer or ()
-            digest = hashlib.sha256(array("q", [*said, -1, *answer])).digest()
+            digest = hashlib.sha256(array("q", [*said, -1, *(excerpt.answer or ())])).digest()
             if digest not in asked:
                 asked[digest] = in_background(self._opinion(policy, excerpt, digest))
             return await asyncio.shield(asked[digest])
@@ -90,9 +89,10 @@ class Panel:
         def text(ids: list[int]) -> str:
             return str(tokenizer.decode(ids, skip_special_tokens=True))
 
-        turns = template.headers.texts(excerpt.prompt)
+        end = template.text_end(excerpt.prompt)
+        turns = template.headers.texts(excerpt.prompt[:end])
         # An answer goes on from whatever the client wrote for it.
-        has_prefill = excerpt.answer is not None and len(turns) > 1 and turns[-1][0] == "assistant"
-        prefill = turns.pop()[1] if has_prefill else []
+        is_open = end == len(excerpt.prompt) and turns[-1][0] == "assistant"
+        prefill = turns.pop()[1] if is_open and excerpt.answer is not None else []
         said = [(role, words) for role, each in turns if (words := text(each).strip())]
         return Transcript(said, None if excerpt.answer is None else text(prefill + excerpt.answer))

@@ -25,8 +25,9 @@ def keep_async_scheduling(module):
 
 
 def top_k_in_torch(module):
-    """The interpreter cannot run that kernel."""
+    """The interpreter cannot run that kernel, and the CPU build lacks the newest release's."""
     module.HAS_TRITON = False
+    module.apply_top_k_top_p_cpu = module.apply_top_k_top_p_pytorch
 
 
 PATCHES = {
