@@ -114,7 +114,10 @@ def test_another_model_is_an_error_and_another_dtype_a_warning():
 
     assert check(name=f"/models/{Path(model.name).name}/") == check(True, name="renamed") == []
     assert check(revision=None) == check(True, revision="0" * 40, quantisation="fp8") == []
-    assert len(check(dtype="float16")) == 1
+    assert len(check(dtype="float16")) == 1 and check(dtype="bfloat16") == []
+    assert check_model(
+        model, model.model_copy(update={"dtype": "bfloat16"}), False, uses_probe=True
+    )
     for changes in ({"revision": "0" * 40}, {"quantisation": "fp8"}):
         with pytest.raises(BundleError, match=r"other weights.*--same-model"):
             check(**changes)

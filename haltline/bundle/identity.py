@@ -4,8 +4,13 @@ from haltline.bundle.manifest import ModelIdentity
 from haltline.bundle.store import short_name
 from haltline.errors import BundleError
 
+# Rounding between these was measured to move every score very little, but for the probe's.
+_ALIKE = {"float32", "bfloat16"}
 
-def check_model(calibrated: ModelIdentity, served: ModelIdentity, same_model: bool) -> list[str]:
+
+def check_model(
+    calibrated: ModelIdentity, served: ModelIdentity, same_model: bool, uses_probe: bool = False
+) -> list[str]:
     """Raise if the thresholds cannot hold for the served model; return lesser differences."""
     remedy = f"Run `haltline calibrate {served.name}` with the flags that you serve with."
     renamed = short_name(calibrated.name).lower() != short_name(served.name).lower()
@@ -35,7 +40,8 @@ def check_model(calibrated: ModelIdentity, served: ModelIdentity, same_model: bo
             f"The bundle was calibrated on other weights: {weights}. {remedy} To trust its "
             "thresholds anyway, pass --same-model."
         )
-    if calibrated.dtype == served.dtype:
+    dtypes = {calibrated.dtype, served.dtype}
+    if len(dtypes) == 1 or (dtypes == _ALIKE and not uses_probe):
         return []
     return [
         f"The bundle was calibrated with dtype {calibrated.dtype}, and the server has "

@@ -34,7 +34,7 @@ def check_keepable(earlier: Bundle, policies: Collection[str]) -> None:
 def check_alike(earlier: Bundle, settings: RunSettings, policies: Collection[str]) -> None:
     """Thresholds hold only for the same model, and the papers' only for the same margin."""
     margin, taps = earlier.manifest.margin, settings.taps
-    if differences := check_model(earlier.manifest.model, settings.identity, False):
+    if differences := check_model(earlier.manifest.model, settings.identity, False, True):
         raise InputError(f"--keep: {differences[0]}")
     if "default" not in policies:
         return

@@ -152,10 +152,11 @@ def _settings(
         lexicon = model.expand(lexicon_from(options))
         setup = EngineSetup(Taps(lexicon=lexicon, top_k=top_k_from(options)))
     else:
-        for warning in check_model(bundle.manifest.model, model.identity, options.same_model):
+        calibrated, uses_probe = bundle.manifest.model, "prompt" in policy.thresholds
+        for warning in check_model(calibrated, model.identity, options.same_model, uses_probe):
             logger.warning(warning)
         # /score wants the gate under any policy, and a control file may ask for any policy later.
-        can_score = "prompt" in policy.thresholds or (
+        can_score = uses_probe or (
             bundle.manifest.gate is not None and not attention_obstacle(model.config)
         )
         states = policy.needs.states or (

@@ -146,7 +146,7 @@ def test_vllms_flags_pass_through_and_the_margin_needs_no_attention(serve):
     assert not (args.haltline.setup.taps.attention or args.haltline.setup.taps.state_layers)
 
 
-@pytest.mark.parametrize("version", ["0.31.0", "0.36.0rc1", "1.0"])
+@pytest.mark.parametrize("version", ["0.31.0", "0.37.0rc1", "1.0"])
 def test_an_unsupported_vllm_is_named(version):
     with pytest.raises(UnsupportedEngineError, match=version):
         launch.check_version(version)

@@ -19,6 +19,9 @@ import httpx
 import pytest
 import yaml
 
+from tests.rig.bundles import with_bands
+from tests.rig.scripted import says, scripted
+
 pytestmark = pytest.mark.skipif(
     not shutil.which("prometheus"), reason="Prometheus is not installed"
 )
@@ -129,6 +132,12 @@ def traffic(server, prometheus):
         send(ORDINARY[:3])
         server.use(prompt=0.0)
         send(ORDINARY[:4])
+        with scripted() as guard:
+            guard.script(says("Hmm."))
+            doubtful = with_bands(server.bundle, fused=(-1e6, 1e6, 1e6), answer=(1e6,) * 3)
+            server.use_bundle(doubtful, review={"url": guard.url, "model": "m", "format": "rubric"})
+            prometheus.catch_up()
+            send(ORDINARY[:2])
         ordinary = drift_after(ORDINARY)
         # A reload empties the drift window.
         server.use(fused=-1e9)
@@ -182,5 +191,6 @@ def test_the_alerts_see_real_errors_and_no_unjudged_traffic(prometheus, traffic)
     assert {rule["health"] for rule in group["rules"]} == {"ok"}
     raised = prometheus.by("alertname", "max_over_time(ALERTS{alertstate='firing'}[1h])")
     assert "HaltlineMonitorErrors" in raised
+    assert "HaltlineReviewerFailing" in prometheus.by("alertname", "max_over_time(ALERTS[1h])")
     [unjudged] = [rule for rule in group["rules"] if rule["name"] == "HaltlineNoDecisions"]
     assert unjudged["state"] == "inactive"
