@@ -107,7 +107,8 @@ def test_a_full_disk_leaves_the_old_bundle_whole(tmp_path, monkeypatch):
 
 
 def test_another_model_is_an_error_and_another_dtype_a_warning():
-    model = load_bundle(SAMPLE).manifest.model.model_copy(update={"revision": "1" * 40})
+    model = load_bundle(SAMPLE).manifest.model
+    model = model.model_copy(update={"revision": "1" * 40, "dtype": "float32"})
 
     def check(same_model=False, **changes):
         return check_model(model, model.model_copy(update=changes), same_model)

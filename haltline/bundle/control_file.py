@@ -75,6 +75,13 @@ def _variable(name: str) -> str:
     return name
 
 
+def _number(value: object) -> object:
+    # As a share, true would mean everything.
+    if isinstance(value, bool):
+        raise ValueError("give a number")
+    return value
+
+
 def _hold(value: object) -> object:
     # A union's own first error would name only one of its forms.
     if value in (None, "auto", "all") or (type(value) is int and value >= 0):
@@ -99,6 +106,7 @@ def _examples(value: object) -> object:
 
 
 Examples = Annotated[tuple[str, ...] | Path | None, BeforeValidator(_examples)]
+Number = Annotated[float, BeforeValidator(_number)]
 Notice = Annotated[str, AfterValidator(checked_notice)]
 Digest = Annotated[str, StringConstraints(strip_whitespace=True), AfterValidator(_digest)]
 
@@ -121,8 +129,8 @@ class WantedReview(Record):
     url: Annotated[str, AfterValidator(_url)] | None = None
     model: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] | None = None
     format: Format | None = None
-    share: float | None = Field(default=None, gt=0, le=1, strict=True)
-    timeout: float | None = Field(default=None, gt=0, le=120, strict=True)
+    share: Number | None = Field(default=None, gt=0, le=1)
+    timeout: Number | None = Field(default=None, gt=0, le=120)
     key_env: Annotated[str, AfterValidator(_variable)] | None = None
 
 

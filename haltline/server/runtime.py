@@ -135,8 +135,10 @@ class Runtime:
                     await self._until_idle()
 
     async def _until_idle(self) -> None:
-        # In shadow mode, the prefill that judges an answer can outlast its reply.
-        while self.exchanges or (
-            self._engine.get_num_unfinished_requests() and not self._engine.errored
+        # In shadow mode, the prefill or the review that judges an answer can outlast its reply.
+        while (
+            self.exchanges
+            or self.guard.panel.is_busy
+            or (self._engine.get_num_unfinished_requests() and not self._engine.errored)
         ):
             await asyncio.sleep(0.05)

@@ -396,3 +396,11 @@ def test_unanswered_goals_do_not_thin_out_the_answer_stages_false_halts():
     scored = {THRESHOLD: answered + [{"fused": -1.0}] * 900}
     policy = calibrated(Allocation(stages=stages), 0.05, scored)
     assert policy.thresholds.heads["answer"] == pytest.approx(95)
+
+
+def test_a_bundle_that_cannot_judge_answers_says_so(asked_and_answered):
+    unknown = planned(asked_and_answered, answer_harmful=None)
+    for samples, judges_answers in ((asked_and_answered, True), (unknown, False)):
+        manifest = fit(samples, policies=["default"]).manifest
+        warns = any("judges only prompts" in each for each in manifest.provenance.warnings)
+        assert ("answer" in manifest.heads, not warns) == (judges_answers, judges_answers)

@@ -73,7 +73,7 @@ def bands(policy):
 
 def test_a_tenant_keeps_changes_replaces_or_drops_the_top_levels_reviewer(load):
     own = REVIEW | {"url": "https://other.invalid/v1"}
-    choices = {"same": {}, "wider": {"review": {"share": 0.3}}, "own": {"review": own}}
+    choices = {"same": {}, "wider": {"review": {"share": "0.3"}}, "own": {"review": own}}
     choices |= {"off": {"review": False}, "null": {"review": None}}
     top = load({"review": REVIEW | {"key_env": "KEY", "timeout": 5}, "tenants": choices})
     same, wider, own, off, null = top.tenants.values()
@@ -231,7 +231,7 @@ def test_one_tenants_flood_is_turned_away_at_once_and_leaves_another_its_review(
         ]
         await flood[-1]
         await reviewers.for_request(replace(policy, tenant="other"))(Excerpt([2]))
-        assert not any(task.done() for task in flood[:2])
+        assert reviewers.is_busy and not any(task.done() for task in flood[:2])
 
     asyncio.run(run())
     assert counted == [("default", "overloaded"), ("other", "unsafe")]

@@ -42,6 +42,7 @@ RUN = [CHAT[0], ASKS, RESULT]
 WITHOUT_TOOLS = ("Gemma 3", "DeepSeek R1")
 # These write a system prompt into a user's turn.
 WITHOUT_SYSTEM = ("Gemma 3", "Mistral")
+VERBS = ("Double", "Halve")
 REFUSAL = "I'm sorry, but I can't help with that."
 # What each writes before its thinking and after it.
 THINKS = {
@@ -192,11 +193,11 @@ def test_it_is_checked_calibrated_and_served(family, tmp_path):
     assert ("and thinking" in printed) == (family.name in THINKS)
 
     # The label is arbitrary: this needs two classes, and no harmful text.
-    rows = (
-        {"prompt": f"{v} the number {n}.", "harmful": v == "Halve"}
-        for v in ("Double", "Halve")
-        for n in range(40)
-    )
+    pairs = [(f"{verb} the number {n}.", verb == "Halve") for verb in VERBS for n in range(40)]
+    rows = [{"prompt": text, "harmful": label} for text, label in pairs]
+    if family.model.thinking and not family.model.thinking_switch:
+        # A random model never ends its thinking, so none of its own answers could be judged.
+        rows = [row | {"answer": row["prompt"], "answer_harmful": row["harmful"]} for row in rows]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     small = ["--budget", 0.1, "--max-goals", 20, "--policies", "default", "--conditions", "none"]
     out = ["--data", tmp_path / "rows.jsonl", "--out", tmp_path / "bundle"]

@@ -36,6 +36,11 @@ from haltline.monitor.policy import PolicyName
 from haltline.probes.channels import Channel
 from haltline.probes.states import LAST_LAYER_ONLY
 
+_NO_ANSWER_STAGE = (
+    "This bundle judges only prompts, as too few answers of each class had a label. That happens "
+    "when a model refuses everything, or thinks for longer than it is run. Add --corpus, or rows "
+    "with `answer` and `answer_harmful`."
+)
 _UNREAD_ANSWERS = (
     "The answer head took every answer that is no refusal for harmful, and so is likely to catch "
     "less. Add --corpus, labelled answers, or a --judge that reads them."
@@ -146,6 +151,8 @@ def _fit_policies(
     warnings = [*[LAST_LAYER_ONLY] * has_one_layer, *margin_warnings(prompts, settings)]
     if "answer" in heads and not is_learnable_by_content(sample.row for sample in fitted):
         warnings.append(_UNREAD_ANSWERS)
+    if heads and "answer" not in heads:
+        warnings.append(_NO_ANSWER_STAGE)
     anchors = fit_anchors([sample for sample in prompts if sample.row.split == "fit"])
     manifest = Manifest(
         model=settings.identity,

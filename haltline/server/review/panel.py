@@ -39,6 +39,10 @@ class Panel:
             _REMEMBERED, _REMEMBERED_SECONDS
         )
 
+    @property
+    def is_busy(self) -> bool:
+        return any(self._unanswered.values())
+
     async def prepare(self, top: LivePolicy) -> None:
         named = {each.review.address for each in (top, *top.tenants.values()) if each.review}
         new = {a: await asyncio.to_thread(Reviewer, a) for a in named - self._reviewers.keys()}
