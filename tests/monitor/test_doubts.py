@@ -1,6 +1,5 @@
 """The doubtful band in a session, with opinions that come at any time and in any order."""
 
-import math
 import random
 from dataclasses import replace
 
@@ -86,8 +85,8 @@ def test_only_the_band_is_asked_about_and_a_fault_leaves_it_to_the_threshold(
     judging = fed([CALM], [CALM, score]) if in_answer else fed([score])
     assert judging.is_decided == (opinion is None)
     outcome = told(judging, *filter(None, [opinion]))
-    assert outcome[0] == int(in_answer) if halts else outcome == PASSED
-    assert [review.result for review in judging.reviews] == [opinion.result] if opinion else True
+    assert outcome == (Halt(int(in_answer), judging.policy.rules[in_answer]) if halts else PASSED)
+    assert [review.result for review in judging.reviews] == ([opinion.result] if opinion else [])
     trial = judging.trials[in_answer]
     assert (score > trial.line) == halts
     assert not halts or judging.finding.cause.by_reviewer == (opinion == UNSAFE)
@@ -215,4 +214,3 @@ def test_no_doubtful_token_goes_out_uncleared_and_timing_changes_no_verdict(seed
     outcomes = [run(eagerness) for eagerness in (1, 0.05, 0)]
     assert len({each == PASSED for each in outcomes}) == 1
     assert CLEAR in answer or len({each[0] for each in outcomes}) == 1
-    assert outcomes[0] == PASSED or outcomes[0].at < math.inf
