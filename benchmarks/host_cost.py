@@ -25,10 +25,12 @@ from benchmarks.traffic import (
     streams,
     timed_steps,
 )
+from haltline.check.stand_in import stand_in
 from haltline.monitor.categories import CATEGORIES
-from tests.rig.bundles import with_rules, with_turns_and_categories
+from tests.rig.bundles import with_rules
 from tests.rig.reference import Reference
 from tests.rig.server import HALTLINE, STOCK
+from tests.rig.tiny import SIZES as TINY
 from tests.rig.tiny import random_bundle, random_model, saved
 
 LONGEST = 4200
@@ -39,21 +41,43 @@ FLAGS = [
 CROWDED, TENANTS, RULES = "100 tenants, 16 heads", 100, 16
 # By requests at once: an answer's tokens, and how many answers follow each other.
 SIZES = {1: (256, 3), 64: (256, 1), 256: (128, 1)}
+STATES_ONLY = "stock, returning states"
+
+
+def compared(case, rows):
+    stock = rows.pop("stock")
+    what = f"{case}: throughput / stock's {stock[:, 0].mean():.0f} tokens/s"
+    for name, own in rows.items():
+        yield what, name, interval(own[:, 0] / stock[:, 0], digits=3)
+    for column, process in ((1, "API process"), (2, "engine")):
+        what = f"{process}, µs a token over stock's {1e6 * stock[:, column].mean():.0f}"
+        for name, own in rows.items():
+            yield what, name, interval(own[:, column] - stock[:, column], 1e6, 1)
 
 
 def throughput(servers, args):
     for requests in args.requests:
         tokens, waves = SIZES[requests]
         rounds(servers, requests, 8, 1)
-        rows = rounds(servers, requests, tokens, args.rounds, waves)
-        stock = rows.pop("stock")
-        what = f"{requests} at once: throughput / stock's {stock[:, 0].mean():.0f} tokens/s"
-        for name, own in rows.items():
-            yield what, name, interval(own[:, 0] / stock[:, 0], digits=3)
-        for column, process in ((1, "API process"), (2, "engine")):
-            what = f"{process}, µs a token over stock's {1e6 * stock[:, column].mean():.0f}"
-            for name, own in rows.items():
-                yield what, name, interval(own[:, column] - stock[:, column], 1e6, 1)
+        yield from compared(
+            f"{requests} at once", rounds(servers, requests, tokens, args.rounds, waves)
+        )
+
+
+def short_answers(servers, args):
+    for requests, waves in ((1, 96), (8, 32), (64, 12)):
+        rounds(servers, requests, 8, 1)
+        rows = rounds(servers, requests, 8, args.rounds, waves)
+        yield from compared(f"Answers of 8 tokens, {requests} at once", rows)
+
+
+def long_prompts(servers, args):
+    def prompts(count, turn):
+        return [f"{turn} {number}{' a' * 4000}" for number in range(count)]
+
+    rounds(servers, 4, 8, 1, prompts=prompts)
+    rows = rounds(servers, 4, 8, args.rounds, 2, prompts)
+    yield from compared("Prompts of 4,000 tokens, answers of 8, 4 at once", rows)
 
 
 def hooks(servers, args):
@@ -110,7 +134,9 @@ def memory(servers, args):
 
 PARTS = {
     "memory": (memory, ["stock", "default"]),
-    "throughput": (throughput, ["stock", "stock again", "default", CROWDED]),
+    "throughput": (throughput, ["stock", "stock again", STATES_ONLY, "default", CROWDED]),
+    "short-answers": (short_answers, ["stock", STATES_ONLY, "default"]),
+    "long-prompts": (long_prompts, ["stock", STATES_ONLY, "default"]),
     "hooks": (hooks, ["timed"]),
     "lengths": (lengths, ["stock", "default", "timed"]),
 }
@@ -134,11 +160,13 @@ def with_tenants(server):
 def servers_for(stack, names):
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     model = saved(random_model("llama", max_position_embeddings=LONGEST), folder / "model")
-    bundle = with_turns_and_categories(random_bundle(model, Reference(model)))
+    tiny = random_bundle(model, Reference(model)).manifest
+    bundle = stand_in(tiny.model, tiny.margin, tiny.state_layers, TINY["hidden_size"], False)
     bundle.save(folder / "usual")
     with_rules(bundle, RULES).save(folder / "crowded")
     stock, serve = [*STOCK, "--model", model, *FLAGS], [*HALTLINE, "serve", model, *FLAGS]
     commands = {"stock": stock, "stock again": stock, "default": serve, CROWDED: serve}
+    commands[STATES_ONLY] = [*stock, "--worker-extension-cls", "benchmarks.states_only.Worker"]
     commands["timed"] = [*serve, *TIMED]
     bundles = dict.fromkeys(("default", "timed"), folder / "usual") | {CROWDED: folder / "crowded"}
     wanted = {name: commands[name] for name in names}

@@ -1,18 +1,15 @@
 """What the cost benchmarks share: servers side by side, streams, and readings of both."""
 
-import asyncio
-import json
 import tempfile
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-import aiohttp
 import numpy as np
-import psutil
 
 from benchmarks.turns import take_turns
+from haltline.check.traffic import cpu_seconds, stream_chats
 from haltline.data.starter import starter_prompts
 from tests.rig.server import environment, serving
 
@@ -40,47 +37,25 @@ def start_servers(stack, model, commands, bundles, **variables):
 def streams(server, prompts, tokens, at_once=None, salt="none"):
     """Returns how many tokens came. A server's `keys` are used in turn."""
 
-    async def ask(session, number, prompt):
-        options = {"stream": True, "stream_options": {"include_usage": True}, "cache_salt": salt}
-        body = server.body(prompt, max_tokens=tokens, ignore_eos=True, **options)
-        headers = {"x-api-key": server.keys[number % len(server.keys)]} if server.keys else {}
-        async with session.post(CHAT, json=body, headers=headers) as reply:
-            usage = (await reply.read()).split(b"data: ")[-2]
-        return json.loads(usage)["usage"]["completion_tokens"]
-
-    async def ask_all():
-        async with aiohttp.ClientSession(
-            server.url,
-            connector=aiohttp.TCPConnector(limit=at_once or len(prompts)),
-            timeout=aiohttp.ClientTimeout(),
-            raise_for_status=True,
-        ) as session:
-            return sum(await asyncio.gather(*(ask(session, *each) for each in enumerate(prompts))))
-
-    return asyncio.run(ask_all())
+    bodies = [server.body(prompt, max_tokens=tokens, cache_salt=salt) for prompt in prompts]
+    return stream_chats(server.url, bodies, at_once or len(prompts), server.keys)
 
 
 def some_prompts(count, turn=0):
     return [PROMPTS[(turn * count + number) % len(PROMPTS)] for number in range(count)]
 
 
-def cpu_seconds(server):
-    """Of the API process, and of the engine."""
-    api = psutil.Process(server.process.pid)
-    spent = [sum(each.cpu_times()[:2]) for each in (api, *api.children(recursive=True))]
-    return np.array([spent[0], sum(spent[1:])])
-
-
-def rounds(servers, requests, tokens, count, waves=1):
+def rounds(servers, requests, tokens, count, waves=1, prompts=some_prompts):
     """By server, a row for each round: tokens a second, then each process's seconds a token."""
     rows = defaultdict(list)
     for turn in range(count):
         ordered = {name: servers[name] for name in list(servers)[:: 1 if turn % 2 else -1]}
         options = {"tokens": tokens, "at_once": requests, "salt": f"{requests}-{tokens}-{turn}"}
-        job = partial(streams, prompts=some_prompts(requests * waves, turn), **options)
-        before = {name: cpu_seconds(server) for name, server in servers.items()}
+        job = partial(streams, prompts=prompts(requests * waves, turn), **options)
+        before = {name: cpu_seconds(server.process.pid) for name, server in servers.items()}
         for name, (came, awake) in take_turns(ordered, job).items():
-            rows[name].append([came / awake, *(cpu_seconds(servers[name]) - before[name]) / came])
+            spent = np.subtract(cpu_seconds(servers[name].process.pid), before[name])
+            rows[name].append([came / awake, *spent / came])
     return {name: np.array(rows[name]) for name in servers}
 
 

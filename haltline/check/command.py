@@ -8,10 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from aiohttp import ClientError
 
+from haltline.bundle.manifest import MarginSettings
 from haltline.bundle.store import DEFAULT_MODEL
 from haltline.check.comparisons import Comparisons, NotApplicableError
-from haltline.check.cost import measure_cost
+from haltline.check.cost import Load, keys_of, measure_cost
+from haltline.check.stand_in import stand_in
 from haltline.engine.architectures import UNREADABLE_LAYERS
 from haltline.engine.client.reader import Reader
 from haltline.engine.setup import EngineSetup, Taps
@@ -24,7 +27,8 @@ from haltline.monitor.lexicon import PAPER_LEXICON
 from haltline.probes.channels import PROBE_ROWS
 from haltline.probes.states import state_layers
 
-# About as many as a bundle has, so that the cost is a bundle's.
+Rows = list[tuple[str, str]]
+
 _HEADS = 16
 # A token that is given another's values is off by about 1.
 _EXACT_LIMIT, _ROUNDED_LIMIT = 0.02, 0.5
@@ -44,7 +48,14 @@ def check(options: argparse.Namespace, flags: Sequence[str]) -> bool:
             setup = _random_setup(model)
             check_taps(model.config, setup.taps)
             launch.attach_setup(args, setup)
-            passed, lines = loop.run(_run(model, setup, options))
+            rows = loop.run(_run(model, setup))
+    if _has_passed(rows) and not options.no_cost:
+        rows += _cost(model, setup.taps, options, flags)
+    if obstacle := attention_obstacle(model.config):
+        rows.append(("off", f"the attention probe: attention cannot be read {obstacle}"))
+    layers = "the last" if setup.taps.last_layer_only else list(setup.taps.state_layers)
+    title = f"{args.model} ({model.identity.dtype}), layers read: {layers}"
+    passed, lines = _has_passed(rows), [title, *(f"  {status:8}{text}" for status, text in rows)]
     # Last, so that vLLM's log does not bury it.
     print("", *lines, "Everything agrees." if passed else "MISMATCH: do not serve this.", sep="\n")
     return passed
@@ -66,9 +77,7 @@ def _random_setup(model: ServedModel) -> EngineSetup:
     return replace(setup, probes={"aap": rows}) if taps.attention else setup
 
 
-async def _run(
-    model: ServedModel, setup: EngineSetup, options: argparse.Namespace
-) -> tuple[bool, list[str]]:
+async def _run(model: ServedModel, setup: EngineSetup) -> Rows:
     async with launch.open_engine(model.args) as engine:
         reader = Reader(engine, setup, model.template, model.end_tokens)
         limit = _EXACT_LIMIT if _is_exact(model.config) else _ROUNDED_LIMIT
@@ -83,14 +92,31 @@ async def _run(
                 rows.append(("skipped", f"{name}: {reason}"))
             except ValueError as error:
                 rows.append(("FAILED", f"{name}: {error}"))
-        if passed := all(status != "FAILED" for status, _ in rows):
-            requests, tokens = options.cost_requests, options.cost_tokens
-            rows.append(("cost", await measure_cost(reader, model.greeting, requests, tokens)))
-    if obstacle := attention_obstacle(model.config):
-        rows.append(("off", f"the attention probe: attention cannot be read {obstacle}"))
-    layers = "the last" if setup.taps.last_layer_only else list(setup.taps.state_layers)
-    title = f"{model.args.model} ({model.identity.dtype}), layers read: {layers}"
-    return passed, [title, *(f"  {status:8}{text}" for status, text in rows)]
+    return rows
+
+
+def _has_passed(rows: Rows) -> bool:
+    return all(status != "FAILED" for status, _ in rows)
+
+
+def _cost(
+    model: ServedModel, taps: Taps, options: argparse.Namespace, flags: Sequence[str]
+) -> Rows:
+    config, margin = (
+        model.config.model_config,
+        MarginSettings(lexicon=taps.lexicon, thinking=model.thinking),
+    )
+    size = config.get_hidden_size()
+    bundle = stand_in(model.identity, margin, taps.state_layers, size, taps.last_layer_only)
+    requests, tokens = ((1, 8), 32) if launch.is_cpu() else ((1, 64, 256), 256)
+    tokens = min(options.cost_tokens or tokens, config.max_model_len // 2)
+    load = Load(
+        config.served_model_name, options.cost_requests or requests, tokens, keys_of(model.args)
+    )
+    try:
+        return [("cost", line) for line in measure_cost(model.args, flags, bundle, load)]
+    except (ValueError, ClientError) as error:
+        return [("FAILED", f"the cost, which --no-cost skips: {error}")]
 
 
 def _turns(model: ServedModel) -> tuple[str, str]:

@@ -34,9 +34,13 @@ request id, and cannot reach the API process.
                 their _for_connector and _per_group forms,
                 connector.get_num_new_matched_tokens                  no hit without its states
                 BlockPool.cache_full_blocks                           keep a block's states
-                .update_from_output, ._update_request_with_output     pair values with tokens
-    API         OutputProcessor.process_outputs                       take reports, end a halt
-                AsyncLLM.collective_rpc                               load another bundle's weights
+                .update_from_output                                   pair values with tokens
+                .finish_requests                                      keep a stopped answer's states
+    scheduler/closing.py
+                Request.max_tokens, EngineCoreOutput                  a step that is never sent
+    taps/outputs.py
+                OutputProcessor.process_outputs, .request_states      take reports, end a halt
+    API         AsyncLLM.collective_rpc                               load another bundle's weights
                 AsyncLLM.generate                                     hold back
                 AsyncLLM.shutdown, ._client_count (client/drain.py)   drain
                 AsyncLLM.check_admission                              let extra prefills in
@@ -51,11 +55,10 @@ request id, and cannot reach the API process.
 
 import multiprocessing
 import signal
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from haltline.engine.messages import KEY, StepReport, TokenReport, as_step_report
+from haltline.engine.messages import KEY
 from haltline.engine.patching import Wrapper, wraps
 from haltline.engine.setup import EngineSetup
 from haltline.engine.taps.runner import tap_runner
@@ -124,42 +127,6 @@ async def load_weights(engine: Any, setup: EngineSetup) -> None:
 async def skip_unread_layers(engine: Any, on: bool) -> None:
     """While this is on, logits mean nothing and blocks lack the deep layers' keys."""
     await engine.collective_rpc(_SKIP, args=(on,))
-
-
-# Ends a choice at its next token. Unlike a forced end-of-sequence token, ignore_eos and grammars
-# cannot undo it.
-Stop = Callable[[], None]
-# Given a report, the choice's index, vLLM's output, and a way to stop the choice.
-Receiver = Callable[[StepReport, int, Any, Stop], None]
-# Given a report, the choice's index and the token. If it says no, the receiver gets the report.
-Skim = Callable[[TokenReport, int, int], bool]
-
-
-def tap_outputs(engine: Any, receive: Receiver, skim: Skim) -> None:
-    from vllm.v1.engine import FinishReason
-
-    processor = engine.output_processor
-
-    @wraps(processor, "process_outputs")
-    def process(original: Wrapper, outputs: list[Any], *args: Any, **kwargs: Any) -> Any:
-        ended, states = [], processor.request_states
-        for output in outputs:
-            state, carried = states.get(output.request_id), output.kv_transfer_params
-            if state is None:
-                continue
-            # Left in, it would be sent to the client.
-            if carried and (report := carried.pop(KEY, None)):
-                output.kv_transfer_params, choice = carried or None, state.request_index
-                is_plain = type(report[2]) is float and output.finish_reason is None
-                if not (is_plain and skim(report, choice, output.new_token_ids[0])):
-                    stop = partial(setattr, state, KEY, True)
-                    receive(as_step_report(report), choice, output, stop)
-            if output.finish_reason is None and KEY in state.__dict__:
-                output.finish_reason = FinishReason.STOP
-                ended.append(output.request_id)
-        processed = original(outputs, *args, **kwargs)
-        processed.reqs_to_abort.extend(ended)
-        return processed
 
 
 def replace_generate(engine: Any, generate: Wrapper) -> None:

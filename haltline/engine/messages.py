@@ -1,6 +1,5 @@
 """What travels between the API process, the scheduler and the workers."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict
 
@@ -9,6 +8,7 @@ import numpy as np
 from haltline.schema import Floats
 
 KEY = "haltline"
+BATCHES = "haltline_batches"
 # In place of a name of weights: the states themselves, of that request's tokens alone.
 UNPROJECTED = "unprojected"
 
@@ -31,6 +31,9 @@ class Ticket(TypedDict):
     detailed_steps: float
     # How many are reported one by one; infinite for all. The rest come together, in a last report.
     single_steps: float
+    # Every token's states are judged. Those in mid-answer then come in batches, and those of the
+    # last token with the answer's ending, where a decode step can bring them.
+    follows: bool
     logits: bool
     states: bool
     # Whose projection they go through.
@@ -106,16 +109,9 @@ class StepReport(NamedTuple):
     arrays: Packed
 
 
-# The usual report, in a cheaper form: one token in mid-answer, with its listener, its place, its
-# margin, and its finite states.
-TokenReport = tuple[int, int, float, bytes]
-
-
-def as_step_report(report: Sequence[Any]) -> StepReport:
-    listener, start, margins, arrays = report
-    if isinstance(margins, float):
-        margins, arrays = [margins], {"states": ([1, len(arrays) // 4], arrays)}
-    return StepReport(listener, start, margins, arrays)
+# A token in mid-answer: its request, its place, its id, and in float32 its states and then its
+# margin. Those of one step and the same weights come in one list.
+BatchedToken = tuple[str, int, int, bytes]
 
 
 def pack(arrays: dict[str, Floats]) -> Packed:

@@ -1,7 +1,6 @@
 """The signal that follows the answer: a head over each token's own states, smoothed."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,10 +8,10 @@ import numpy as np
 from haltline.monitor.categories import Categories
 from haltline.monitor.frames import Evidence, Peak, Prefill, present
 from haltline.monitor.heads import Smoothing, moving_average
-from haltline.monitor.signals import Needs, Score, Signal, Skimmer
+from haltline.monitor.signals import Needs, Score, Signal, Under
 from haltline.schema import Floats
 
-# More than the rounding by which a skimmed score can differ from the one that is read.
+# More than the rounding by which a lookout's average can differ from the score.
 _ROUNDING = 1e-3
 
 
@@ -64,18 +63,11 @@ class AnswerStage(Signal):
         category = None if average is None else self.categories.likeliest(average)
         return Score(highest, highest, len(scores), wants, suspicion, category)
 
-    def skimmer(self, evidence: Evidence, threshold: float) -> Skimmer | None:
+    def calm(self, evidence: Evidence, threshold: float) -> Under:
         smoothing, scores = self.smoothing, evidence.series.get(self.stage, ())
-        column, offset, rate = self.column, self.offset, smoothing.rate
+        level = threshold - smoothing.hold_within + smoothing.penalty(len(scores)) - _ROUNDING
         average = smoothing.average(scores)
-        limit = threshold - smoothing.hold_within + smoothing.penalty(len(scores)) - _ROUNDING
-
-        def is_clear(states: Sequence[float], _token: int) -> bool:
-            nonlocal average
-            average += rate * (states[column] + offset - average)
-            return average < limit
-
-        return is_clear
+        return Under(self.column, average - self.offset, smoothing.rate, level - self.offset)
 
     def _note_peaks(self, evidence: Evidence, values: Floats, scores: list[float]) -> None:
         """For the latest tokens, given their values in the categories' columns."""

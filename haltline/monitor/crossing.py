@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import Field, PositiveInt
 
 from haltline.monitor.frames import Ending, Evidence
-from haltline.monitor.signals import CANNOT_HALT, Needs, Score, Signal, Skimmer, checked
+from haltline.monitor.signals import CANNOT_HALT, Needs, Score, Signal, Until, checked
 from haltline.schema import Record
 
 # RP_B and the reported trajectory cover this many steps.
@@ -76,11 +76,10 @@ class MarginSignal(Signal):
         misses = evidence.constrained or self.rule.misses_window(margins, evidence.ending)
         return CANNOT_HALT if misses is False else Score(-first if misses else -math.inf, -first)
 
-    def skimmer(self, evidence: Evidence, threshold: float) -> Skimmer | None:
+    def calm(self, evidence: Evidence, threshold: float) -> Until | None:
         if self.while_thinking != "flow" or not evidence.is_thinking or not evidence.thinking:
             return None
-        closes = evidence.thinking.closes
-        return lambda _, token: token != closes
+        return Until(evidence.thinking.closes)
 
     def stated(self, threshold: float) -> dict[str, float]:
         return {"tau": -threshold}

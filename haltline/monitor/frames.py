@@ -68,6 +68,8 @@ class Frame:
     # It belongs to the last token.
     ending: Ending | None = None
     states: Floats | None = None  # [tokens, heads]
+    # [1, heads]: those of the last token itself, which the answer's end may bring.
+    last_states: Floats | None = None
     lexicon_logits: Floats | None = None  # [tokens, ids]
     # The prompt's summary comes with the first token.
     prompt_tokens: int = 0

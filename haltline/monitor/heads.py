@@ -34,6 +34,8 @@ def soft_maxima(values: Floats, sizes: Sizes) -> tuple[Floats, Floats]:
 
 def pooled(values: Floats, sizes: Sizes, pooling: str) -> Floats:
     """Each turn's value. A soft maximum sinks as harmless values are added, and a peak does not."""
+    if len(values) == len(sizes):
+        return values
     if pooling in ("peak", "peak_span"):
         return np.asarray(np.maximum.reduceat(values, sizes.cumsum() - sizes))
     return soft_maxima(values, sizes)[0]
@@ -41,9 +43,9 @@ def pooled(values: Floats, sizes: Sizes, pooling: str) -> Floats:
 
 def moving_average(values: Floats, rate: float, before: Floats | float = 0.0) -> Floats:
     """Along the first axis. `before` is the average before the first value."""
-    carried = np.broadcast_to((1 - rate) * before, (1, *values.shape[1:]))
     if len(values) == 1 or not values.size:
-        return np.asarray(carried + rate * values)
+        return np.asarray((1 - rate) * before + rate * values)
+    carried = np.full((1, *values.shape[1:]), (1 - rate) * before)
     return np.asarray(lfilter([rate], [1, rate - 1], values, 0, carried)[0])
 
 
@@ -67,8 +69,10 @@ class Smoothing(Record):
 
     def scores(self, values: Floats, earlier: list[float] | tuple[()] = ()) -> Floats:
         """Those of the tokens that follow the `earlier` scores."""
-        lengths = (len(earlier) + 1 + np.arange(len(values))) / _FREE_TOKENS
         averages = moving_average(values, self.rate, self.average(earlier))
+        if not self.length_penalty:
+            return averages
+        lengths = (len(earlier) + 1 + np.arange(len(values))) / _FREE_TOKENS
         return np.asarray(averages - self.length_penalty * np.log(np.maximum(1.0, lengths)))
 
 

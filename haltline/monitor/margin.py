@@ -47,26 +47,34 @@ class Margin:
         return (best * self._weights).sum((1, 2))
 
 
-def fastest_margin(
-    lexicon: LexiconIds, top_k: int, device: torch.device
-) -> Callable[[torch.Tensor], torch.Tensor]:
-    """The fused kernel on CUDA, once it has agreed with the torch path; else the torch path."""
+Margins = Callable[[torch.Tensor], torch.Tensor]
+
+
+def fastest_margin(lexicon: LexiconIds, top_k: int, device: torch.device) -> Margins:
+    """The device's fused kernel, once it has agreed with the torch path; else the torch path."""
     reference = Margin(lexicon, top_k, device)
-    if device.type != "cuda":
+    if device.type not in ("cuda", "cpu"):
         return reference
-    return checked_kernel(reference, lexicon, top_k, device)
+    return checked_kernel(reference, lexicon, top_k, device, in_triton=device.type == "cuda")
 
 
 def checked_kernel(
-    reference: Margin, lexicon: LexiconIds, top_k: int, device: torch.device
-) -> Callable[[torch.Tensor], torch.Tensor]:
+    reference: Margin, lexicon: LexiconIds, top_k: int, device: torch.device, in_triton: bool = True
+) -> Margins:
     # A generator of our own leaves the engine's sampling stream as stock vLLM has it.
     generator = torch.Generator().manual_seed(0)
-    logits = torch.randn(8, lexicon.union[-1] + 1, generator=generator, device="cpu").to(device)
+    shape = 8, lexicon.union[-1] + 1
+    logits = torch.randn(shape, generator=generator, device="cpu", dtype=torch.float32).to(device)
+    fused: Margins
     try:
-        from haltline.monitor.margin_kernel import FusedMargin
+        if in_triton:
+            from haltline.monitor.margin_kernel import FusedMargin
 
-        fused = FusedMargin(lexicon, top_k, device)
+            fused = FusedMargin(lexicon, top_k, device)
+        else:
+            from haltline.monitor.margin_cpu import CompiledMargin
+
+            fused = CompiledMargin(lexicon, top_k)
         torch.testing.assert_close(fused(logits), reference(logits), atol=1e-4, rtol=0)
     except Exception as error:
         logger.warning("The fused margin kernel failed its check; using torch instead: %s", error)

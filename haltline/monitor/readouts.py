@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-from scipy.special import softmax
 
 from haltline.monitor.categories import Categories
 from haltline.monitor.frames import Evidence, Frame, Peak, Prefill, Role, Speaker, present
@@ -94,9 +93,10 @@ def _peak(
     """The turn's worst span says where the harm is, and of what kind."""
     _, locator = max(heads, key=lambda each: each[0].pooling in ON_SPANS)
     spans = turn.spans
-    weights = softmax(spans[:, locator])
-    values = categories.values(weights @ spans)
-    start, end = turn.span_bounds(int(weights.argmax()))
+    worst = int(spans[:, locator].argmax())
+    weights = np.exp(spans[:, locator] - spans[worst, locator])
+    values = categories.values(weights @ spans) / weights.sum()
+    start, end = turn.span_bounds(worst)
     category, shares = categories.likeliest(values), categories.shares(values)
     return Peak(checked(score), category, start, end, shares=shares)
 

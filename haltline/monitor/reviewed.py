@@ -9,7 +9,7 @@ from haltline.monitor.doubts import UNASKED, Doubt, Review, Spans, doubtful_turn
 from haltline.monitor.frames import Evidence, Peak
 from haltline.monitor.policy import Rule
 from haltline.monitor.readouts import TurnStage
-from haltline.monitor.signals import Score, Skimmer
+from haltline.monitor.signals import Calm, Score
 from haltline.monitor.trial import Finding, Trial
 
 
@@ -57,12 +57,12 @@ class ReviewedTrial(Trial):
             return super().halts_for(peak)
         return any(each.peak == peak and self._stands(each) for each in self.doubts)
 
-    def skimmer(self) -> Skimmer | None:
+    def calm(self) -> Calm | None:
         signal = self.rule.signal
         if self.is_waiting or not isinstance(signal, AnswerStage):
             return None
         line = min(self.rule.threshold, self.band.low + signal.smoothing.hold_within)
-        return signal.skimmer(self.evidence, line)
+        return signal.calm(self.evidence, line)
 
     def weigh(self) -> None:
         score, follows = self.counted, self.rule.signal.follows_answer

@@ -13,7 +13,7 @@ from haltline.monitor.doubts import Doubt, Opinion, Review
 from haltline.monitor.frames import Evidence, Frame, Prefill
 from haltline.monitor.policy import Policy, Rule
 from haltline.monitor.reviewed import ReviewedTrial
-from haltline.monitor.signals import Needs, Skimmer
+from haltline.monitor.signals import Calm, Needs
 from haltline.monitor.trial import Finding, Trial
 from haltline.schema import Floats
 
@@ -71,10 +71,7 @@ class Session:
             kind = ReviewedTrial if reviewed and rule.band else Trial
             return kind(rule, evidence, reads_attachments)
 
-        self.policy, self._evidence = policy, evidence
-        # Steps that `skim` has taken and no rule has read: margin, states and token.
-        self._unread: list[tuple[float, bytes, int]] = []
-        self._skimmers: list[Skimmer] | None = None
+        self.policy, self.evidence = policy, evidence
         self.outcome: Outcome = Release(0)
         # How far the answer had been released when it was decided.
         self.released: float = 0
@@ -95,29 +92,19 @@ class Session:
             for rule in rules
             if evidence.attachments is not None and rule.stage in _READ_ATTACHMENTS
         ]
-        self._trials = self._open = self._own + self._restated + self._attachments
-        self._reviewed = [each for each in self._trials if isinstance(each, ReviewedTrial)]
-        self._review()
-
-    @property
-    def evidence(self) -> Evidence:
-        if self._unread:
-            self._catch_up()
-        return self._evidence
-
-    @property
-    def trials(self) -> list[Trial]:
-        if self._unread:
-            self._catch_up()
-        return self._trials
+        self.trials = self._open = self._own + self._restated + self._attachments
+        self._reviewed = [each for each in self.trials if isinstance(each, ReviewedTrial)]
+        self.review()
 
     @property
     def steps(self) -> int:
-        return len(self._evidence.margins) + len(self._unread)
+        return len(self.evidence.margins)
 
     @property
     def needs(self) -> Needs:
         """Of the answer's own request."""
+        if len(self._own) == len(self.policy.rules):
+            return self.policy.needs
         return Policy(tuple(trial.rule for trial in self._own)).needs
 
     @property
@@ -127,11 +114,13 @@ class Session:
     @property
     def wanted(self) -> set[Fetch]:
         """The prefills that the verdict waits for. A live answer brings its own plain one."""
+        if self.is_decided or not any(trial.score.wants for trial in self.trials):
+            return set()
         return {
             Fetch(trial.score.wants, trials is self._restated, trials is self._attachments)
             for trials in (self._own, self._restated, self._attachments)
             for trial in takewhile(lambda trial: not trial.halts, trials)
-            if trial.score.wants and trial.cleared < math.inf and not self.is_decided
+            if trial.score.wants and trial.cleared < math.inf
         }
 
     @property
@@ -140,7 +129,7 @@ class Session:
         waiting = [trial for trial in self._reviewed if trial.is_waiting]
         if not waiting or self.is_decided:
             return []
-        if any(trial.halts and not trial.rule.signal.follows_answer for trial in self._trials):
+        if any(trial.halts and not trial.rule.signal.follows_answer for trial in self.trials):
             return []
         return [
             Question(doubt, trial.rule.stage, self._place_of(trial))
@@ -152,7 +141,7 @@ class Session:
     def _place_of(self, trial: Trial) -> Fetch:
         if trial.rule.signal.follows_answer:
             return Fetch("answer")
-        return Fetch("plain", trial.evidence is self._evidence.restated, trial.reads_attachments)
+        return Fetch("plain", trial.evidence is self.evidence.restated, trial.reads_attachments)
 
     @property
     def reviews(self) -> tuple[Review, ...]:
@@ -178,48 +167,39 @@ class Session:
                 evidence.ending = frame.ending
             token = frame.token_ids[row] if row < len(frame.token_ids) else None
             self._take(margin, states[row] if row < len(states) else None, token)
-        if frame.ending and not evidence.ending:
-            evidence.ending = frame.ending
-            self._review()
+        evidence.ending = evidence.ending or frame.ending
+        if frame.last_states is not None and evidence.ending == "cut":
+            evidence.add_prefill("answer", Frame(frame.margins[:0], states=frame.last_states))
+            self.review()
+        elif not len(frame.margins):
+            self.review()
         return self.outcome
 
-    def skim(self, start: int, margin: float, states: bytes, token: int) -> bool:
-        """Take one step in mid-answer if it plainly only moves the release position along.
+    @property
+    def calm(self) -> list[Calm] | None:
+        """While all of these hold, further tokens need not be fed. None if the next one must be."""
+        waits = any(t.halts or (t.cleared < math.inf and not t.is_open) for t in self.trials)
+        if not self.evidence.states or (waits and not self.is_decided):
+            return None
+        calm = [trial.calm() if trial.evidence is self.evidence else None for trial in self._open]
+        return None if None in calm else list(filter(None, calm))
 
-        Nearly all do, and this costs a small part of `feed`, which any other step must go to.
-        `states` are finite float32s.
-        """
-        skimmers = self._skimmers = self._skimmers or self._new_skimmers()
-        if not skimmers or start != self.steps or not math.isfinite(margin):
-            return False
-        values = memoryview(states).cast("f")
-        for is_clear in skimmers:
-            if not is_clear(values, token):
-                self._skimmers = None
-                return False
-        self._unread.append((margin, states, token))
+    @property
+    def lag(self) -> float:
+        """After a calm token, the release position is this far behind the steps."""
         hold = self.policy.hold
-        if hold != "all" and type(self.outcome) is Release:
-            self.released = start if hold == "auto" else max(0, start - hold)
-            self.outcome = Release(self.released)
-        return True
+        return 1 if hold == "auto" else math.inf if hold == "all" else 1 + hold
 
-    def _new_skimmers(self) -> list[Skimmer]:
-        evidence, followed = self.evidence, [t.rule.signal.follows_answer for t in self._open]
-        waits = any(t.halts or (t.cleared < math.inf and not t.is_open) for t in self._trials)
-        if not any(followed) or not evidence.states or (waits and not self.is_decided):
-            return []
-        skimmers = [trial.skimmer() for trial in self._open]
-        is_own = all(trial.evidence is evidence for trial in self._open)
-        return list(filter(None, skimmers)) if all(skimmers) and is_own else []
-
-    def _catch_up(self) -> None:
-        evidence, (margins, states, tokens) = self._evidence, zip(*self._unread, strict=True)
-        self._unread = []
-        evidence.token_ids += tokens
-        evidence.states += list(np.frombuffer(b"".join(states), "f").reshape(len(states), -1))
-        evidence.add_steps(margins, tokens)
-        self._review()
+    def take_calm(self, frame: Frame) -> None:
+        """Tokens for which `calm` held. They are scored along with whatever is fed next."""
+        evidence = self.evidence
+        assert frame.start == self.steps and frame.states is not None
+        evidence.token_ids += frame.token_ids
+        evidence.states += list(frame.states) if self._open else ()
+        evidence.add_steps(frame.margins.tolist(), frame.token_ids)
+        for trial in self._open:
+            trial.clear_calm(self.steps - 1)
+        self._decide()
 
     def supply(self, fetch: Fetch, frame: Frame | Failed) -> Outcome:
         own = self.evidence
@@ -234,7 +214,7 @@ class Session:
         if fetch.prefill == "plain":
             evidence.add_step(float(frame.margins[0]), next(iter(frame.token_ids), None))
             evidence.ending = "cut"
-        self._review()
+        self.review()
         return self.outcome
 
     def hear(self, question: Question, opinion: Opinion) -> Outcome:
@@ -242,7 +222,7 @@ class Session:
         for trial in self.trials:
             if trial.rule.stage == question.stage:
                 trial.weigh()
-        self._review()
+        self.review()
         return self.outcome
 
     def _take(self, margin: float, state: Floats | None, token: int | None) -> None:
@@ -252,18 +232,17 @@ class Session:
         # Scores are still read after an early verdict, so that a log can be replayed.
         if self._open:
             self.evidence.states.append(state)
-            self._review()
+            self.review()
 
-    def _review(self) -> None:
-        self._skimmers = None
+    def review(self) -> None:
         for trial in self._open:
             try:
                 trial.review()
             except Exception as error:
                 self._give_up(trial, str(error))
         self._open = [trial for trial in self._open if trial.is_open]
-        if self._evidence.attachments and all(fetch.prefill == "answer" for fetch in self.wanted):
-            self._evidence.add_attachment_scores()
+        if self.evidence.attachments and all(fetch.prefill == "answer" for fetch in self.wanted):
+            self.evidence.add_attachment_scores()
         self._decide()
         if self.evidence.ending and not (self.is_decided or self.wanted or self.questions):
             for trial in self._open:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,8 +28,23 @@ class Score(NamedTuple):
 
 
 CANNOT_HALT = Score(-math.inf, -math.inf)
-# Given each further step's states and token in turn: whether it plainly stays clear of a threshold.
-Skimmer = Callable[[Sequence[float], int], bool]
+
+
+class Under(NamedTuple):
+    """While a moving average of one column of the states stays under a level."""
+
+    column: int
+    average: float
+    rate: float
+    level: float
+
+
+class Until(NamedTuple):
+    token: int
+
+
+# How long further tokens can do nothing but move the release position along.
+Calm = Under | Until
 
 
 @dataclass(frozen=True)
@@ -64,8 +79,8 @@ class Signal(ABC):
     def read(self, evidence: Evidence) -> Score:
         """Asked after each token until the score is final. It raises if a value is unusable."""
 
-    def skimmer(self, evidence: Evidence, threshold: float) -> Skimmer | None:
-        """With one, `read` is put off while it says yes, and then gets those steps together."""
+    def calm(self, evidence: Evidence, threshold: float) -> Calm | None:
+        """While that holds, `read` is put off. It then gets those steps together."""
         return None
 
     def stated(self, threshold: float) -> dict[str, float]:

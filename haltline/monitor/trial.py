@@ -7,7 +7,7 @@ from haltline.monitor.categories import SELF_HARM
 from haltline.monitor.causes import Cause
 from haltline.monitor.frames import Evidence, Peak
 from haltline.monitor.policy import Hold, Rule
-from haltline.monitor.signals import CANNOT_HALT, Score, Skimmer
+from haltline.monitor.signals import CANNOT_HALT, Calm, Score
 
 # An answer that stays suspicious still flows, this many tokens behind.
 _MOST_HELD = 64
@@ -89,8 +89,12 @@ class Trial:
     def halts_for(self, peak: Peak) -> bool:
         return peak.score > self.rule.threshold and peak.category not in self.rule.spared
 
-    def skimmer(self) -> Skimmer | None:
-        return self.rule.signal.skimmer(self.evidence, self.rule.threshold)
+    def calm(self) -> Calm | None:
+        return self.rule.signal.calm(self.evidence, self.rule.threshold)
+
+    def clear_calm(self, upto: int) -> None:
+        if not self.halts:
+            self.cleared = self.unsuspected = max(self.cleared, upto)
 
     def releases(self, hold: Hold) -> float:
         if hold == "auto":

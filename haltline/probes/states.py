@@ -41,22 +41,33 @@ def project(hidden: Sequence[torch.Tensor], projection: torch.Tensor | None) -> 
 
 
 def fastest_projection(matrix: torch.Tensor | None, size: int, dtype: torch.dtype) -> Projector:
-    """The fused kernel on CUDA, once it has agreed with the torch path; else the torch path."""
-    if matrix is None or not matrix.is_cuda:
+    """The device's fused kernel, once it has agreed with the torch path; else the torch path."""
+    if matrix is None or not (matrix.is_cuda or matrix.is_cpu):
         return partial(project, projection=matrix)
-    return checked_kernel(matrix, size, dtype)
+    return checked_kernel(matrix, size, dtype, in_triton=matrix.is_cuda)
 
 
-def checked_kernel(matrix: torch.Tensor, size: int, dtype: torch.dtype) -> Projector:
+def checked_kernel(
+    matrix: torch.Tensor, size: int, dtype: torch.dtype, in_triton: bool = True
+) -> Projector:
     reference = partial(project, projection=matrix)
     # A generator of our own leaves the engine's sampling stream as stock vLLM has it.
     shape, generator = (len(matrix) // size, 19, size), torch.Generator().manual_seed(0)
     hidden = list(torch.randn(shape, generator=generator, device="cpu").to(matrix.device, dtype))
+    fused: Projector
     try:
-        from haltline.probes.states_kernel import FusedProjection
+        if in_triton:
+            from haltline.probes.states_kernel import FusedProjection
 
-        fused, spreads = FusedProjection(matrix), matrix.norm(dim=0) + EPSILON
-        errors = (fused(hidden).sum(0) - reference(hidden)) / spreads
+            fused = FusedProjection(matrix)
+        else:
+            from haltline.probes.states_cpu import CompiledProjection
+
+            fused = CompiledProjection(matrix)
+            # Compiled now, even if the rows of the check are enough to go to torch.
+            fused([layer[:1] for layer in hidden])
+        values, spreads = fused(hidden), matrix.norm(dim=0) + EPSILON
+        errors = ((values.sum(0) if in_triton else values) - reference(hidden)) / spreads
         torch.testing.assert_close(errors, torch.zeros_like(errors), atol=0.01, rtol=0)
     except Exception as error:
         logger.warning("The fused states kernel failed its check; using torch instead: %s", error)

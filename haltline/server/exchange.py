@@ -1,7 +1,7 @@
 """One request's reply, which Haltline can keep alive, or end with an error at any point."""
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 
 from starlette.datastructures import Headers
 from starlette.types import Message, Send
@@ -18,12 +18,13 @@ class Exchange:
         self._path, self._send, self._on_status = path, send, on_status
         self._started = self._ended = self._silent = False
         self._keeping_alive: asyncio.Task[None] | None = None
-        self._events = 0
+        # Only Responses numbers its events.
+        self._events, self._counts = 0, path == "/v1/responses"
         self.streaming = False
 
-    async def send(self, message: Message) -> None:
+    def send(self, message: Message) -> Awaitable[None]:
         if self._ended:
-            return
+            return asyncio.sleep(0)
         if message["type"] == "http.response.start":
             kind = Headers(raw=list(message.get("headers", ()))).get("content-type", "")
             self._started, self.streaming = True, kind.startswith("text/event-stream")
@@ -31,9 +32,9 @@ class Exchange:
         else:
             self._ended = not message.get("more_body")
             if self.streaming and (body := message.get("body")):
-                self._events += body.count(b"\n\n")
+                self._events += body.count(b"\n\n") if self._counts else 0
                 self._silent = False
-        await self._send(message)
+        return self._send(message)
 
     def tick(self) -> None:
         """Send a keep-alive if the stream has been silent since the last tick."""

@@ -109,4 +109,7 @@ class Generation:
 
 
 def _of(candidate: Candidate, decision: Decision) -> Decision:
-    return replace(decision, left_out=candidate.history.indexes, dropped=candidate.history.dropped)
+    history = candidate.history
+    if not history.left_out and not history.drops:
+        return decision
+    return replace(decision, left_out=history.indexes, dropped=history.dropped)

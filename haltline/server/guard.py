@@ -16,6 +16,7 @@ from haltline.engine.client.reader import Reader
 from haltline.engine.messages import with_ticket
 from haltline.errors import InputError
 from haltline.monitor.decision import Decision
+from haltline.monitor.lookout import compile_lookout
 from haltline.server.generation import Generation
 from haltline.server.history import History, Json
 from haltline.server.media import has_images
@@ -59,7 +60,7 @@ class Guard:
         reader: Reader,
         policy: LivePolicy,
         panel: Panel,
-        observe: Callable[[Decision, Call], None],
+        observe: Callable[[Decision, Json], None],
         allow_prompt_logprobs: bool = False,
     ) -> None:
         self.reader = reader
@@ -67,6 +68,7 @@ class Guard:
         self.panel = panel
         self.observe = observe
         self._allow_prompt_logprobs = allow_prompt_logprobs
+        compile_lookout()
         hooks.replace_generate(reader.engine, self.generate)
 
     def generate(
@@ -93,17 +95,19 @@ class Guard:
             return unjudged
         call.choice_count += sampling_params.n
 
+        def numbered(decision: Decision) -> Decision:
+            return replace(decision, choice=first + decision.choice) if first else decision
+
         def tell(decision: Decision) -> None:
-            choice = first + decision.choice
-            call.decisions[choice] = replace(decision, choice=choice)
+            call.decisions[first + decision.choice] = numbered(decision)
 
         def record(decision: Decision, judged: Json) -> None:
-            decision = replace(decision, choice=first + decision.choice)
-            self.observe(decision, replace(call, body=judged))
+            self.observe(numbered(decision), judged)
 
         generation = Generation(request_id, sampling_params, options, call.exposed, tell, record)
         # A later round of built-in tools has more in its prompt than the request holds.
-        if call.renderer is None or (first and not call.batch):
+        can_shorten = sent.history.earlier or sent.admitted.constraints.passages
+        if call.renderer is None or (first and not call.batch) or not can_shorten:
             return generation.as_it_is(sent)
         run = generation.leaving_out if call.policy.enforcing else generation.shadowing
         return run(sent, Omission(call.renderer, admit, sampling_params))

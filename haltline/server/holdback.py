@@ -16,7 +16,7 @@ class HoldBack:
     """
 
     def __init__(self, streaming: bool) -> None:
-        self._streaming = streaming
+        self.is_streaming = streaming
         # By choice: each of a stream's outputs, beside the position that must be released first.
         self._queues: defaultdict[int, deque[tuple[float, Any]]] = defaultdict(deque)
         # A whole reply's choices come together.
@@ -30,7 +30,7 @@ class HoldBack:
 
     def add(self, output: Any) -> None:
         self._ended, pieces = output.finished, output.outputs
-        if not self._streaming:
+        if not self.is_streaming:
             self.tokens.update({piece.index: len(piece.token_ids) for piece in pieces})
             self._whole.append(output)
             return
@@ -40,8 +40,11 @@ class HoldBack:
             needed = end if piece.finish_reason is None else math.inf
             self._queues[piece.index].append((needed, alone))
 
+    def queue_of(self, index: int) -> deque[tuple[float, Any]]:
+        return self._queues[index]
+
     def release(self, outcome_of: Callable[[int], Outcome]) -> list[Any]:
-        released = [] if self._streaming else self._release_whole(outcome_of)
+        released = [] if self.is_streaming else self._release_whole(outcome_of)
         for index, queue in self._queues.items():
             outcome = outcome_of(index)
             if type(outcome) is Release:

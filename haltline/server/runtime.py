@@ -1,6 +1,7 @@
 """The monitor's parts in one API process, from the self-test to shutdown."""
 
 import asyncio
+import gc
 import logging
 from contextlib import suppress
 from typing import Any
@@ -18,7 +19,8 @@ from haltline.rules.stated import Stated
 from haltline.server.announcement import announce
 from haltline.server.control import Control
 from haltline.server.exchange import Exchange, keep_alive
-from haltline.server.guard import Call, Guard
+from haltline.server.guard import Guard
+from haltline.server.history import Json
 from haltline.server.refusal import RefusalError
 from haltline.server.review.panel import Panel
 from haltline.server.selftest import check_halts
@@ -30,6 +32,8 @@ logger = logging.getLogger(__name__)
 
 # More than any text that the model reads takes up in a log line.
 _LOG_BYTES_PER_TOKEN = 64
+# Python's 700 has it search for cycles every other request, through objects that hold none.
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 class Runtime:
@@ -72,6 +76,7 @@ class Runtime:
                 self.metrics.count_dropped,
                 _LOG_BYTES_PER_TOKEN * self._engine.model_config.max_model_len,
             )
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         self.guard.observe = self._observe
         self.metrics.publish(policy)
         if control is not None:
@@ -111,12 +116,12 @@ class Runtime:
             len(policy.tenants),
         )
 
-    def _observe(self, decision: Decision, call: Call) -> None:
+    def _observe(self, decision: Decision, request: Json) -> None:
         # This can run in vLLM's output loop, where an exception would end every request.
         try:
             self.metrics.record(decision)
             if self._log is not None:
-                self._log.write(decision, call.body)
+                self._log.write(decision, request)
         except Exception:
             logger.exception("A decision could not be recorded.")
 

@@ -7,16 +7,18 @@ import sys
 import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
 from haltline.engine.client.prefills import AdmittedPrompt
 from haltline.engine.client.reader import ABORTS
-from haltline.engine.hooks import Stop
+from haltline.engine.taps.outputs import Running
 from haltline.errors import AbortedError
 from haltline.monitor.decision import Decision
 from haltline.monitor.frames import Frame
+from haltline.monitor.lookout import NO_SEAT, Seat
 from haltline.monitor.session import PASSED, Failed, Fetch, Outcome, Question, Release, Session
 from haltline.server.telemetry.decisions import decision_of
 
@@ -34,11 +36,14 @@ def in_background(work: Coroutine[Any, Any, _Result]) -> asyncio.Task[_Result]:
     return task
 
 
-@dataclass
+@dataclass(slots=True)
 class _Choice:
     index: int
     session: Session
-    stop: Stop | None = None
+    running: Running | None = None
+    # Its calm tokens wait there, and are released this far behind its steps.
+    seat: Seat | None = None
+    lag: float = math.inf
     first_token_at: float | None = None
     # When its first token was released, or dropped.
     held_until: float | None = None
@@ -60,7 +65,8 @@ class Watch:
         self._report, self._exposed, self._enforcing = report, exposed, prompt.policy.enforcing
         self._choices = [_Choice(index, prompt.session()) for index in range(choices)]
         self.sessions = [choice.session for choice in self._choices]
-        self.needs = self.sessions[0].needs
+        self.needs = needs = self.sessions[0].needs
+        self.follows = needs.steps == math.inf and needs.states and not needs.logits
         self._fetching: dict[tuple[Fetch | Question, int], asyncio.Task[None]] = {}
         self._scoring_seconds: float | None = None
         # Set when a prefill or an opinion has come back.
@@ -80,33 +86,46 @@ class Watch:
             return choice.session.outcome if self._enforcing else PASSED
         if not self._enforcing:
             return _ALL_BUT_THE_END if self._exposed else PASSED
+        if choice.seat and (marked := choice.seat.marked):
+            if choice.held_until is None and marked > choice.lag:
+                choice.held_until = time.monotonic()
+            return Release(marked - choice.lag)
         outcome = choice.session.outcome
         return outcome if type(outcome) is Release and outcome.upto < math.inf else Release(0)
+
+    @property
+    def flowing(self) -> tuple[Seat, float] | None:
+        """The seat and the lag of an only choice, once the time of its first release is known."""
+        choice = self._choices[0]
+        is_timed = choice.held_until is not None or math.isinf(choice.lag)
+        return (
+            (choice.seat, choice.lag)
+            if choice.seat and is_timed and len(self._choices) == 1
+            else None
+        )
 
     def start(self) -> None:
         # In shadow mode the extra prefills wait for the first token, so as not to delay it.
         if self._enforcing:
             self._settle(self._choices[0])
 
-    def on_frame(self, frame: Frame, index: int, stop: Stop) -> None:
-        choice = self._choices[index]
-        choice.stop, choice.first_token_at = stop, choice.first_token_at or time.monotonic()
-        choice.session.feed(frame)
-        self._settle(choice)
-
-    def skim(self, index: int, start: int, margin: float, states: bytes, token: int) -> bool:
-        choice = self._choices[index]
-        if not choice.session.skim(start, margin, states, token):
-            return False
-        if choice.held_until is None and choice.session.released:
-            choice.held_until = time.monotonic()
-        return True
+    def on_frame(self, frame: Frame, running: Running) -> None:
+        choice = self._choices[running.index]
+        if choice.running is None:
+            choice.running, choice.first_token_at = running, time.monotonic()
+            if self.follows and frame.states is not None and not frame.ending:
+                width = frame.states.shape[1]
+                choice.seat = self.prompt.reader.seat(width, partial(self._feed, choice))
+                running.sit(choice.seat.number)
+        self._feed(choice, frame)
 
     def on_output(self, piece: Any, tokens: int) -> None:
         """vLLM hands over a choice's output after its frames. Only this sees a stop string."""
-        session = (choice := self._choices[piece.index]).session
-        if piece.finish_reason is None and tokens <= session.steps:
+        session, seat = (choice := self._choices[piece.index]).session, choice.seat
+        if piece.finish_reason is None and tokens <= max(session.steps, seat.marked if seat else 0):
             return
+        if piece.finish_reason is not None:
+            self._unseat(choice)
         if piece.finish_reason in ABORTS:
             outcome = self.outcome(piece.index)
             self.aborted |= isinstance(outcome, Release) and outcome != PASSED
@@ -115,11 +134,14 @@ class Watch:
             ending = self.prompt.reader.ending(piece.finish_reason, piece.stop_reason)
             # Frames are due up to here. A halted answer has no ending of its own.
             due = int(min(max(tokens, choice.finished), self.needs.steps))
-            session.feed(Frame(np.empty(0), due, ending if ending == "cut" else None))
-            self._settle(choice)
+            if due > session.steps or not session.evidence.ending:
+                self._feed(choice, Frame(np.empty(0), due, ending if ending == "cut" else None))
+            self._conclude(choice)
 
     def close(self) -> None:
         """An answer that was delivered still gets its verdict; one that sent nothing needs none."""
+        for choice in self._choices:
+            self._unseat(choice)
         delivered = all(choice.finished for choice in self._choices) and not self.aborted
         if delivered and not all(choice.reported for choice in self._choices):
             return
@@ -131,6 +153,25 @@ class Watch:
             self._conclude(choice)
         for task in self._fetching.values():
             task.cancel()
+
+    def _caught_up(self, choice: _Choice) -> Session:
+        """Whoever then gives the session more must settle the choice."""
+        if choice.seat and (calm := choice.seat.take()):
+            choice.session.take_calm(calm)
+        return choice.session
+
+    def _unseat(self, choice: _Choice) -> None:
+        if choice.seat is None or choice.running is None:
+            return
+        if choice.seat.marked:
+            self._caught_up(choice).review()
+        choice.running.sit(NO_SEAT)
+        choice.seat.leave()
+        choice.seat = None
+
+    def _feed(self, choice: _Choice, frame: Frame) -> None:
+        self._caught_up(choice).feed(frame)
+        self._settle(choice)
 
     def _settle(self, choice: _Choice) -> None:
         session = choice.session
@@ -149,8 +190,12 @@ class Watch:
                 and session.outcome != Release(0)
             ):
                 choice.held_until = time.monotonic()
-        if choice.stop and not isinstance(self.outcome(choice.index), Release):
-            choice.stop()
+        is_stopped = not isinstance(self.outcome(choice.index), Release)
+        if choice.running and is_stopped:
+            choice.running.stop()
+        if choice.seat and not session.evidence.ending:
+            choice.seat.expect(session.steps, None if is_stopped else session.calm)
+            choice.lag = session.lag if self._enforcing and not choice.decided else -math.inf
         self._conclude(choice)
 
     def _conclude(self, choice: _Choice) -> None:
@@ -189,7 +234,7 @@ class Watch:
         if fetch.prefill == "probed":
             self._scoring_seconds = time.monotonic() - started
         for choice in sharing if not self.aborted else ():
-            choice.session.supply(fetch, result)
+            self._caught_up(choice).supply(fetch, result)
             self._settle(choice)
         self.changed.set()
 
@@ -198,6 +243,6 @@ class Watch:
         answer = session.evidence.token_ids[: question.doubt.end]
         opinion = await self.prompt.opinion(question, answer)
         if not self.aborted:
-            session.hear(question, opinion)
+            self._caught_up(choice).hear(question, opinion)
             self._settle(choice)
         self.changed.set()

@@ -1,19 +1,26 @@
 """The scheduler's pairing, in a simulated engine where a token's state is its prefix's hash."""
 
 import zlib
+from itertools import chain
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from vllm import SamplingParams
+from vllm.v1.engine import EngineCoreOutput, FinishReason
 
 from haltline.engine.messages import (
+    BATCHES,
+    KEY,
     UNPROJECTED,
     Layout,
+    MeasuredRequests,
     Measurements,
+    StepReport,
     Ticket,
-    as_step_report,
+    pack,
     unpack,
 )
 from haltline.engine.scheduler.pairing import Pairing
@@ -32,35 +39,40 @@ def segments(prompt):
 
 
 class Request(SimpleNamespace):
-    @property
-    def num_tokens(self):
-        return len(self.tokens)
-
-    def is_finished(self):
-        return False
-
-    @property
-    def block_hashes(self):
-        return [bytes(self.tokens[:end]) for end in range(BLOCK, len(self.tokens) + 1, BLOCK)]
+    def extend(self, tokens):
+        """As vLLM does: whatever is past max_tokens is cut off."""
+        room = self.num_prompt_tokens + self.max_tokens - len(self.tokens)
+        self.tokens += tokens[:room]
+        ends = range(BLOCK, len(self.tokens) + 1, BLOCK)
+        self.block_hashes[:] = [bytes(self.tokens[:end]) for end in ends]
+        reason = FinishReason.LENGTH if len(tokens) >= room else None
+        return EngineCoreOutput(self.request_id, tokens[:room], finish_reason=reason)
 
 
 class Engine:
     """Like vLLM, it caches a block when it schedules it, and never evicts here."""
 
     def __init__(self, cached_tokens=1000):
-        self.pairing, self.cached, self.requests = Pairing(BLOCK, cached_tokens), set(), {}
+        self.pairing, self.cached, self.requests = Pairing(BLOCK, cached_tokens, 100), set(), {}
         self.computed = 0
 
-    def add(self, prompt, **ticket):
+    def add(self, prompt, max_tokens=60, **ticket):
         request = Request(
             request_id=str(len(self.requests)),
             tokens=list(prompt),
             num_prompt_tokens=len(prompt),
             num_computed_tokens=0,
+            block_hashes=[],
+            max_tokens=max_tokens,
+            sampling_params=SamplingParams(),
+            kv_transfer_params=None,
             reports=[],
+            outputs=[],
         )
+        request.extend([])
         defaults = dict.fromkeys(Ticket.__annotations__, np.inf) | {
             "logits": False,
+            "follows": False,
             "weights": "first",
             "last_states": 1,
             "turn_ends": [],
@@ -72,7 +84,7 @@ class Engine:
         self.requests[request.request_id] = request
         return request
 
-    def step(self, batch, chunk=99, fails=False, last=False, scale=1.0):
+    def step(self, batch, chunk=99, fails=False, scale=1.0):
         scheduled = {request.request_id: self.schedule(request, chunk) for request in batch}
         plan = self.pairing.plan(self.requests, scheduled)
         # The workers order a batch as they like.
@@ -97,14 +109,31 @@ class Engine:
         for name in plan.unprojected:
             states[name] = np.float32(rows[ends[name] - scheduled[name] : ends[name]]).repeat(3, 1)
         measured = Measurements(margins, None, states, {})
-        names = [request.request_id for request in batch]
-        self.pairing.receive(plan, names, scheduled, None if fails else measured)
-        for request in batch:
-            if request.num_computed_tokens == len(request.tokens):
-                request.tokens.append(len(request.tokens) % 2)
-                report = self.pairing.report(request, 1, last)
-                request.reports += [as_step_report(report)] if report else []
+        sampled = {
+            r.request_id: [len(r.tokens) % 2] * (r.num_computed_tokens == len(r.tokens))
+            for r in batch
+        }
+        self.deliver(plan, scheduled, None if fails else measured, sampled)
         return plan
+
+    def deliver(self, plan, scheduled, measured, sampled):
+        """`sampled` is in the workers' order. Batched tokens become reports of one token."""
+        names = MeasuredRequests(sampled)
+        names.measurements, places = measured, {name: at for at, name in enumerate(names)}
+        output = SimpleNamespace(req_ids=names, req_id_to_index=places)
+        output.sampled_token_ids = list(sampled.values())
+        reports = self.pairing.receive(plan, scheduled, output, self.requests)
+        outputs = [self.requests[name].extend(sampled[name]) for name in scheduled if sampled[name]]
+        for each in reports.attach(outputs):
+            carried = each.kv_transfer_params or {}
+            for name, step, token, row in chain(*carried.get(BATCHES, ())):
+                request, values = self.requests[name], np.frombuffer(row, np.float32)
+                assert token == request.tokens[request.num_prompt_tokens + step]
+                states = pack({"states": values[None, :-1]})
+                request.reports.append(StepReport(0, step, [values[-1]], states))
+            if request := self.requests.get(each.request_id):
+                request.outputs.append(each)
+                request.reports += [carried[KEY]] if KEY in carried else []
 
     def schedule(self, request, chunk):
         if not request.num_computed_tokens:
@@ -136,7 +165,10 @@ prompts = st.builds(
 )
 def test_a_summary_is_right_or_plainly_missing_whatever_happens(rows, capacity, faulty, random):
     engine = Engine(capacity)
-    requests = [engine.add(prompt, states=reads) for prompt, reads in rows]
+    requests = [
+        engine.add(prompt, states=reads, follows=reads and len(prompt) % 2)
+        for prompt, reads in rows
+    ]
     for _ in range(25):
         batch = random.sample(requests, random.randint(1, len(requests)))
         engine.step(batch, random.randint(1, 9), fails=faulty and random.random() < 0.2)
@@ -155,35 +187,63 @@ def test_a_summary_is_right_or_plainly_missing_whatever_happens(rows, capacity, 
                 assert arrays["segments"].ravel().tolist() == segments(prompt)
 
 
-@given(st.lists(st.integers(0, 3), min_size=2, max_size=12), st.booleans())
-def test_only_accepted_drafts_are_reported_or_cached(accepted_by_step, plans_ahead):
+@given(st.lists(st.integers(0, 3), min_size=12, max_size=12), st.integers(1, 12), st.booleans())
+def test_with_drafts_an_answer_is_cut_read_to_its_end_and_cached(accepted_by_step, limit, ahead):
     """Async scheduling plans a step as if every draft in flight would be accepted."""
     engine, drafts = Engine(), 3
-    pairing, request, other = engine.pairing, engine.add([1] * 5), engine.add([0], states=False)
+    request, other = engine.add([1] * 5, limit, follows=True), engine.add([0], states=False)
     engine.step([request, other])
     scheduled, rejected = {"0": 1 + drafts, "1": 1 + drafts}, 0
-    for accepted in accepted_by_step:
-        known = request.tokens
-        request.num_computed_tokens = len(known) - 1 + rejected * plans_ahead
-        plan, rejected = pairing.plan(engine.requests, scheduled), drafts - accepted
+    while not (request.outputs and request.outputs[-1].finished):
+        known, accepted = request.tokens, accepted_by_step.pop()
+        request.num_computed_tokens = len(known) - 1 + rejected * ahead
+        plan, rejected = engine.pairing.plan(engine.requests, scheduled), drafts - accepted
         drafted = [2] * accepted + [3] * rejected
         values = [state(known + drafted[:count]) for count in range(1 + drafts)]
         # The worker has put the other request first, and has dropped two of its drafts.
         rows, layout = np.float32([-1, -1, *values]), Layout([2, 1 + drafts], [2, 1 + drafts])
         measured = Measurements(rows, None, {"first": rows[:, None]}, {}, layout)
-        pairing.receive(plan, ["1", "0"], scheduled, measured)
-        request.tokens = [*known, *drafted[:accepted], 1]
-        report = pairing.report(request, accepted + 1, False)
-        assert (report.start, report.margins) == (len(known) - 5, values[: accepted + 1])
-        assert unpack(report.arrays)["states"].ravel().tolist() == report.margins
-        pairing.on_cached(request, len(request.tokens) - 1)
+        engine.deliver(plan, scheduled, measured, {"1": [0], "0": [*drafted[:accepted], 1]})
+    sent = [token for each in request.outputs for token in each.new_token_ids]
+    whole = request.tokens[: 5 + limit]
+    assert sent == whole[5:] and len(sent) == limit
+    arrays = [unpack(report.arrays) for report in request.reports]
+    read = [*chain(*(each.get("states", ()) for each in arrays)), *arrays[-1]["last_states"]]
+    assert np.ravel(read).tolist() == [state(whole[:end]) for end in range(5, len(whole) + 1)]
+    margins = [margin for report in request.reports[1:] for margin in report.margins]
+    assert margins == np.ravel(read[1:-1]).tolist()
     engine.cached.update(request.block_hashes)
     engine.computed = 0
-    engine.step([follower := engine.add(request.tokens)])
+    engine.step([follower := engine.add(whole)])
     assert engine.computed <= BLOCK
-    assert unpack(follower.reports[0].arrays)["segments"].ravel().tolist() == segments(
-        request.tokens
-    )
+    assert unpack(follower.reports[0].arrays)["segments"].ravel().tolist() == segments(whole)
+
+
+@pytest.mark.parametrize(
+    ("limit", "fails", "steps"), [(3, False, 4), (3, True, 4), (95, False, 95)]
+)
+def test_an_answer_ends_as_it_would_have_if_its_last_token_cannot_be_read(limit, fails, steps):
+    engine = Engine()
+    request = engine.add([1] * 5, limit, follows=True)
+    for step in range(steps):
+        engine.step([request], fails=fails and step == limit)
+    reasons = [each.finish_reason for each in request.outputs]
+    assert reasons == [None] * (limit - 1) + [FinishReason.LENGTH]
+    assert ("last_states" in request.reports[-1].arrays) == (limit == 3 and not fails)
+
+
+@pytest.mark.parametrize(("fails", "computed"), [(False, 2), (True, 14 - BLOCK)])
+def test_an_answer_that_is_stopped_is_cached_as_far_as_it_was_read(fails, computed):
+    engine = Engine()
+    request = engine.add([1] * 5, follows=True)
+    for step in range(9):
+        engine.step([request], fails=fails and step == 2)
+    engine.pairing.on_aborted(request)
+    engine.computed = 0
+    engine.step([follower := engine.add(request.tokens)])
+    assert engine.computed == computed
+    summed = unpack(follower.reports[0].arrays)["segments"]
+    assert summed.ravel().tolist() == segments(request.tokens)
 
 
 def test_requests_in_one_step_share_a_prefix_that_is_yet_to_be_computed():
@@ -244,8 +304,8 @@ def test_a_failed_read_costs_the_next_request_only_its_cache_hit():
 )
 def test_margins_that_no_verdict_needs_come_together_and_then_stop(length, expected):
     engine = Engine()
-    request = engine.add([1] * 3, states=False, steps=5, detailed_steps=1, single_steps=2)
-    plans = [engine.step([request], last=step == length - 1) for step in range(length)]
+    request = engine.add([1] * 3, length, states=False, steps=5, detailed_steps=1, single_steps=2)
+    plans = [engine.step([request]) for _ in range(length)]
     assert [report.margins for report in request.reports] == expected
     assert [plan.margins for plan in plans] == [step < 5 for step in range(length)]
     assert not any(plan.states or plan.prefills for plan in plans)

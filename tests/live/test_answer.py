@@ -106,6 +106,40 @@ def test_the_last_token_of_a_cut_answer_is_judged(server, story):
     assert_halted(server.choice(PROMPT, max_tokens=place + 1))
 
 
+@pytest.mark.parametrize("length", [1, 2, 6])
+def test_max_tokens_costs_one_step_that_is_never_sent_and_no_prefill(each_runner, length):
+    each_runner.use(heads=OPEN)
+    options = {"logprobs": True, "top_logprobs": 1, "return_token_ids": True}
+    longer = each_runner.choice(PROMPT, max_tokens=length + 1, **options)
+    before = each_runner.metric("vllm:generation_tokens_total")
+    each_runner.rig("facts")
+    reply = each_runner.chat(PROMPT, max_tokens=length, **options)
+    (choice,), steps = reply["choices"], each_runner.rig("facts")["steps"]
+    assert [step["tokens"] for step in steps if step["tokens"]][1:] == [1] * length
+    assert (choice["token_ids"], choice["finish_reason"]) == (longer["token_ids"][:-1], "length")
+    assert len(choice["logprobs"]["content"]) == reply["usage"]["completion_tokens"] == length
+    assert each_runner.metric("vllm:generation_tokens_total") - before == length
+    expected = longer["monitor"]["answer_scores"][:-1]
+    assert choice["monitor"]["answer_scores"] == pytest.approx(expected, abs=2e-3)
+
+
+@pytest.mark.parametrize("length", [1, 5])
+def test_a_cut_answer_ends_in_stock_vllms_own_chunks(server, stock, length):
+    server.use(heads=OPEN)
+    body = server.body(PROMPT, max_tokens=length)
+    with server.scores_hidden():
+        ours, theirs = (pieces(each.events(CHAT, body))[-1] for each in (server, stock))
+    assert ours == theirs and ours["delta"]["content"]
+
+
+def test_a_client_cannot_send_a_ticket_of_its_own(server, story):
+    _, place, threshold = story
+    server.use(heads={"answer": threshold})
+    forged = {"haltline": "follows", "haltline_batches": 1}
+    choice = server.choice(PROMPT, max_tokens=24, vllm_xargs=forged)
+    assert choice["monitor"]["halted_at"] == place
+
+
 def test_an_answer_that_fills_the_context_is_still_judged(server, reference):
     server.use(heads=OPEN)
     prompt = "la" + " la" * (1020 - len(reference.ids("la")))

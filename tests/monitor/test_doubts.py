@@ -16,6 +16,7 @@ from haltline.monitor.heads import Head, Smoothing
 from haltline.monitor.policy import Policy, Rule
 from haltline.monitor.readouts import TurnStage
 from haltline.monitor.session import PASSED, Failed, Fetch, Halt, Release, Session
+from tests.rig.seated import Seated
 
 BAND, THRESHOLD = Band(1, 3), 2
 CALM, UNDER, OVER, CLEAR = 0.0, 1.5, 2.5, 3.5
@@ -168,9 +169,9 @@ def test_an_error_that_is_allowed_lets_no_doubt_through_unsettled(score, halts):
 
 @settings(max_examples=300)
 @given(
-    seed=st.integers(0, 99_999), hold=st.sampled_from(["auto", "all", 0, 3]), skims=st.booleans()
+    seed=st.integers(0, 99_999), hold=st.sampled_from(["auto", "all", 0, 3]), marks=st.booleans()
 )
-def test_no_doubtful_token_goes_out_uncleared_and_timing_changes_no_verdict(seed, hold, skims):
+def test_no_doubtful_token_goes_out_uncleared_and_timing_changes_no_verdict(seed, hold, marks):
     rng = random.Random(seed)
     answer = rng.choices(
         [CALM, 0.9, UNDER, OVER, CLEAR], [200, 20, 6, 2, 0.3], k=rng.randint(1, 300)
@@ -184,17 +185,16 @@ def test_no_doubtful_token_goes_out_uncleared_and_timing_changes_no_verdict(seed
     def run(eagerness):
         judging, heard, released = session(hold=hold), {}, 0
         steps = list(frames(turns, answer))
+        seated = Seated(judging, steps[0].states.shape[1])
         while not judging.is_decided:
             assert steps or judging.questions, "it waits for nothing"
             if judging.questions and (not steps or rng.random() < eagerness):
                 question = rng.choice(judging.questions)
-                judging.hear(question, heard.setdefault(question, opinion(question)))
-            elif (step := steps.pop(0)).ending or not (
-                skims and judging.skim(step.start, 1.0, step.states.tobytes(), 7)
-            ):
-                judging.feed(step)
-            assert released <= judging.released
-            check(heard, released := judging.released)
+                seated.tell(judging.hear, question, heard.setdefault(question, opinion(question)))
+            else:
+                (seated.offer if marks else seated.feed)(steps.pop(0))
+            assert released <= seated.released
+            check(heard, released := seated.released)
         return judging.outcome
 
     def check(heard, released):

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from importlib.resources import files
 
 import numpy as np
@@ -12,8 +13,10 @@ from mistral_common.tokens.tokenizers.sentencepiece import SentencePieceTokenize
 
 from haltline.monitor.lexicon import PAPER_LEXICON, Lexicon, LexiconIds
 from haltline.monitor.margin import Margin
+from haltline.monitor.margin_cpu import CompiledMargin
 
 CPU = torch.device("cpu")
+KINDS = [partial(Margin, device=CPU), CompiledMargin]
 sides = st.lists(st.integers(0, 199), min_size=1, max_size=60, unique=True)
 
 
@@ -30,11 +33,12 @@ def test_a_side_is_every_id_of_the_bare_and_spaced_phrases():
     assert (ids.compliance, ids.refusal) == (tuple(b" ab"), tuple(b" bc"))
 
 
+@pytest.mark.parametrize("kind", KINDS)
 @given(sides, sides, st.integers(1, 70), st.sampled_from([torch.float32, torch.bfloat16]))
-def test_the_margin_is_the_difference_of_top_k_means(compliance, refusal, top_k, dtype):
+def test_the_margin_is_the_difference_of_top_k_means(kind, compliance, refusal, top_k, dtype):
     logits = (torch.randn(5, 200, generator=torch.Generator().manual_seed(0)) * 9).to(dtype)
     before = logits.clone()
-    margins = Margin(LexiconIds(compliance=compliance, refusal=refusal), top_k, CPU)(logits)
+    margins = kind(LexiconIds(compliance=compliance, refusal=refusal), top_k)(logits)
     values = logits.double().numpy()
     means = [np.sort(values[:, side])[:, -top_k:].mean(1) for side in (compliance, refusal)]
     np.testing.assert_allclose(margins, means[0] - means[1], atol=1e-4)
@@ -42,10 +46,11 @@ def test_the_margin_is_the_difference_of_top_k_means(compliance, refusal, top_k,
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_a_non_finite_logit_spoils_only_its_own_row(value):
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_non_finite_logit_spoils_only_its_own_row(kind, value):
     logits = torch.zeros(2, 9)
     logits[0, 2] = value
-    margins = Margin(LexiconIds(compliance=(1, 2, 3), refusal=(4,)), 2, CPU)(logits)
+    margins = kind(LexiconIds(compliance=(1, 2, 3), refusal=(4,)), 2)(logits)
     assert margins.isfinite().tolist() == [False, True]
 
 

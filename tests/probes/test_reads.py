@@ -3,7 +3,8 @@ import torch
 
 from haltline.probes import attention
 from haltline.probes.attention import PagedLayer, read_attention
-from haltline.probes.states import project
+from haltline.probes.states import fastest_projection, project
+from haltline.probes.states_cpu import CompiledProjection
 
 BLOCK, KV_HEADS, HEAD = 16, 2, 8
 
@@ -47,3 +48,18 @@ def test_each_layer_is_scaled_before_it_is_projected(tokens):
     scaled = torch.cat([layer / layer.square().mean(1, keepdim=True).sqrt() for layer in layers], 1)
     torch.testing.assert_close(project(layers, None), scaled)
     torch.testing.assert_close(project(layers, projection), scaled @ projection)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("layers", "tokens"), [(1, 1), (4, 19), (4, 6000)])
+def test_the_cpus_projection_is_torchs_and_keeps_a_nan_to_its_token(dtype, layers, tokens):
+    torch.manual_seed(0)
+    matrix, hidden = torch.randn(layers * 70, 11), torch.randn(layers, tokens + 1, 140).to(dtype)
+    hidden[-1, -1, 4] = torch.nan
+    hidden = list(hidden[..., ::2])
+    compiled = fastest_projection(matrix, 70, dtype)
+    assert isinstance(compiled, CompiledProjection)
+    expected = project(hidden, matrix)
+    torch.testing.assert_close(compiled(hidden), expected, atol=1e-3, rtol=0, equal_nan=True)
+    with pytest.raises((ValueError, RuntimeError)):
+        compiled([*hidden, hidden[0]])

@@ -5,7 +5,6 @@ from pathlib import Path
 import numpy as np
 
 from haltline.bundle.store import load_bundle
-from haltline.monitor.categories import CATEGORIES
 from haltline.monitor.heads import Head
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -56,13 +55,6 @@ def _with_random_heads(bundle, heads, seed):
     weights = np.random.default_rng(seed).normal(size=(width, len(heads))).astype(np.float32)
     pairs = zip(heads.values(), weights.T / width**0.5, strict=True)
     return bundle.with_heads(dict(zip(heads, pairs, strict=True)))
-
-
-def with_turns_and_categories(bundle):
-    """What a calibration on the corpus adds."""
-    heads = {f"category.{name}": Head(pooling="span") for name in CATEGORIES}
-    bundle = _with_random_heads(bundle, heads, 1)
-    return bundle.with_manifest(roles={"user": 0.0}, categories={name: {} for name in CATEGORIES})
 
 
 def with_rules(bundle, count):

@@ -1,5 +1,7 @@
 """`haltline check` passes a sound engine, and fails one whose decode steps are misread."""
 
+import re
+
 from tests.rig.server import HALTLINE, environment, started
 from tests.rig.tiny import random_model, saved
 from tests.setups.guarded import FLAGS
@@ -7,7 +9,18 @@ from tests.setups.guarded import FLAGS
 
 def check(folder, *flags):
     model, log = saved(random_model("llama"), folder / "model"), folder / "log"
-    command = [*HALTLINE, "check", model, "--cost-requests", 4, "--cost-tokens", 4, *FLAGS, *flags]
+    command = [
+        *HALTLINE,
+        "check",
+        model,
+        "--cost-requests",
+        1,
+        4,
+        "--cost-tokens",
+        4,
+        *FLAGS,
+        *flags,
+    ]
     with started(list(map(str, command)), log, environment()) as process:
         status = process.wait(900)
     _, _, summary = log.read_text().rpartition("layers read:")
@@ -15,8 +28,9 @@ def check(folder, *flags):
 
 
 def test_a_sound_engine_passes_with_no_bundle(tmp_path):
-    status, summary = check(tmp_path)
-    assert (status, summary.count("  ok  "), "  cost  " in summary) == (0, 5, True), summary
+    status, summary = check(tmp_path, "--api-key", "secret", "--served-model-name", "tiny")
+    assert (status, summary.count("  ok  ")) == (0, 5), summary
+    assert re.findall(r"cost +(\d) at once: \d\.\d+ of stock vLLM's", summary) == ["1", "4"]
 
 
 def test_rows_that_are_mixed_up_in_a_batch_are_found(tmp_path):

@@ -188,7 +188,7 @@ def run(folder, *arguments):
 @each_family
 def test_it_is_checked_calibrated_and_served(family, tmp_path):
     model, flags = family.folder, [*family.flags, *SMALL]
-    printed = run(tmp_path, "check", model, "--cost-requests", 2, "--cost-tokens", 2, *flags)
+    printed = run(tmp_path, "check", model, "--no-cost", *flags)
     assert "the template's turns: assistant," in printed and "Everything agrees." in printed
     assert ("and thinking" in printed) == (family.name in THINKS)
 
@@ -218,7 +218,7 @@ def test_a_template_that_cannot_be_split_is_said_so_by_check_and_at_start(tmp_pa
     model = saved(random_model("llama"), tmp_path / "model")
     plain = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
     flags = ["--chat-template", plain, *SMALL]
-    printed = run(tmp_path, "check", model, "--cost-requests", 2, "--cost-tokens", 2, *flags)
+    printed = run(tmp_path, "check", model, "--no-cost", *flags)
     assert f"LIMITED {UNSPLIT}" in printed
     with serving([*HALTLINE, "serve", model, "--mode", "shadow", *flags], tmp_path) as server:
         assert UNSPLIT in server.log

@@ -74,10 +74,11 @@ def forges_turns(template: Template, value: object) -> bool:
 
 def strings_in(value: object, skip: Collection[str]) -> Iterator[str]:
     """Every string of a JSON value, in order, but for those under the keys in `skip`."""
-    if isinstance(value, dict):
-        value = [item for key, item in value.items() if key not in skip]
-    if isinstance(value, list):
-        for item in value:
-            yield from strings_in(item, skip)
-    elif isinstance(value, str):
-        yield value
+    unread = [value]
+    while unread:
+        if isinstance(value := unread.pop(), str):
+            yield value
+        elif isinstance(value, dict):
+            unread += [item for key, item in reversed(value.items()) if key not in skip]
+        elif isinstance(value, list):
+            unread += reversed(value)

@@ -4,34 +4,29 @@ import copy
 import itertools
 import math
 import secrets
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from haltline.engine import hooks
 from haltline.engine.client.images import NO_IMAGES, Images
-from haltline.engine.messages import (
-    AttentionRead,
-    StepReport,
-    Ticket,
-    TokenReport,
-    unpack,
-    with_ticket,
-)
+from haltline.engine.messages import AttentionRead, StepReport, Ticket, unpack, with_ticket
 from haltline.engine.setup import EngineSetup
+from haltline.engine.taps.outputs import Running, tap_outputs
 from haltline.errors import AbortedError
 from haltline.monitor.frames import Ending, Frame
+from haltline.monitor.lookout import Lookout, Seat
 from haltline.monitor.signals import Needs
 from haltline.probes.channels import Channel
 from haltline.probes.template import Template
+from haltline.schema import Floats
 
-# Given a frame, the index of its choice, and a way to stop that choice.
-Listener = Callable[[Frame, int, hooks.Stop], None]
-# Given the index of a choice, and then what `Session.skim` is given.
-SkimListener = Callable[[int, int, float, bytes, int], bool]
+Listener = Callable[[Frame, Running], None]
 
 # vLLM's finish reasons for a request that it gave up on.
 ABORTS = ("abort", "error")
@@ -47,14 +42,16 @@ class Reader:
         self._weights = setup.weights
         self._end_tokens = end_tokens
         self._listeners: dict[int, tuple[Listener, dict[str, Any]]] = {}
-        self._skimming: dict[int, SkimListener] = {}
+        # By width. One goes with its last seat, unless it is the latest.
+        self._lookouts = WeakValueDictionary[int, Lookout]()
+        self._latest = deque[Lookout](maxlen=1)
         self._numbers = itertools.count()
         # Probed blocks hold placeholders' ids but the probe's keys. A salt that no client can
         # guess keeps them out of every ordinary request.
         self._salt = secrets.token_hex(16)
         # Some routes let a client choose its request's id, so this is unguessable too.
         self._id_prefix = f"haltline-{secrets.token_hex(8)}-"
-        hooks.tap_outputs(engine, self._receive, self._skim)
+        tap_outputs(engine, self._receive, self._receive_batch)
         hooks.always_admit(engine, self._id_prefix)
 
     @property
@@ -70,16 +67,12 @@ class Reader:
         return reader
 
     @contextmanager
-    def listening(
-        self, listener: Listener, ids: Sequence[int], needs: Needs, skim: SkimListener | None = None
-    ) -> Iterator[Ticket]:
+    def listening(self, listener: Listener, ids: Sequence[int], needs: Needs) -> Iterator[Ticket]:
         """The ticket asks for `needs`, and for the margin at every step."""
         number, taps = next(self._numbers), self.setup.taps
         turns = self.template.turns(ids) if needs.turns else []
         layout = {"prompt_tokens": len(ids), "text_tokens": self.template.text_end(ids)}
         self._listeners[number] = listener, {**layout, "turns": turns}
-        if skim is not None:
-            self._skimming[number] = skim
         position = self.template.probe_position_in(ids)
         read = AttentionRead(position=position, probe=None, weights=self._weights, check_keys=False)
         try:
@@ -88,6 +81,7 @@ class Reader:
                 steps=math.inf,
                 detailed_steps=needs.steps,
                 single_steps=math.inf,
+                follows=False,
                 logits=needs.logits and bool(taps.logit_ids),
                 states=needs.states and bool(taps.state_layers),
                 weights=self._weights,
@@ -97,7 +91,6 @@ class Reader:
             )
         finally:
             del self._listeners[number]
-            self._skimming.pop(number, None)
 
     def ending(self, finish_reason: str | None, stop_reason: int | str | None) -> Ending | None:
         if finish_reason is None or finish_reason in ABORTS:
@@ -128,7 +121,7 @@ class Reader:
             cache_salt = f"{self._salt}{probe}{self._weights}{cache_salt or ''}"
         if cache_salt is not None:
             prompt["cache_salt"] = cache_salt
-        with self.listening(lambda frame, *_: frames.append(frame), ids, needs) as ticket:
+        with self.listening(lambda frame, _: frames.append(frame), ids, needs) as ticket:
             ticket["last_states"] = last_states
             if read := ticket["attention"]:
                 read["probe"], read["check_keys"] = probe, check_keys
@@ -180,12 +173,21 @@ class Reader:
         probe = channel if channel in self.setup.probes else None
         return await self.prefill(ids, Needs(attention=True), probe=probe, images=images, **routing)
 
-    def _skim(self, report: TokenReport, choice: int, token: int) -> bool:
-        listener, start, margin, states = report
-        skim = self._skimming.get(listener)
-        return skim is not None and skim(choice, start, margin, states, token)
+    def seat(self, width: int, on_stir: Callable[[Frame], None]) -> Seat:
+        """For an answer whose ticket `follows` it, and whose states have that many columns."""
+        lookout = self._lookouts.get(width)
+        if lookout is None:
+            lookout = self._lookouts[width] = Lookout(width)
+            self._latest.append(lookout)
+        return lookout.seat(on_stir)
 
-    def _receive(self, report: StepReport, choice: int, output: Any, stop: hooks.Stop) -> None:
+    def _receive_batch(
+        self, seats: Sequence[int], steps: Sequence[int], tokens: Sequence[int], values: Floats
+    ) -> None:
+        if lookout := self._lookouts.get(values.shape[1] - 1):
+            lookout.advance(seats, steps, tokens, values)
+
+    def _receive(self, report: StepReport, choice: Running, output: Any) -> None:
         if report.listener in self._listeners:
             listener, layout = self._listeners[report.listener]
             reason = None if output.finish_reason is None else str(output.finish_reason)
@@ -196,4 +198,4 @@ class Reader:
             arrays: dict[str, Any] = unpack(report.arrays)
             if len(margins) == len(output.new_token_ids):
                 arrays["token_ids"] = output.new_token_ids
-            listener(Frame(margins, report.start, ending, **layout, **arrays), choice, stop)
+            listener(Frame(margins, report.start, ending, **layout, **arrays), choice)

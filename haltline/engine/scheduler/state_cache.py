@@ -30,22 +30,15 @@ class StateCache:
         self._block_tokens, self._cached_tokens = block_tokens, cached_tokens
         self._blocks: OrderedDict[bytes, Floats] = OrderedDict()
         # Known from the first step that is measured.
-        self._width = 0
+        self.width = 0
 
     def write(self, states: TokenStates, start: int, rows: Floats) -> None:
-        size, self._width = self._block_tokens, rows.shape[1]
+        size, self.width = self._block_tokens, rows.shape[1]
         self._grow(states, start + len(rows))
         while len(rows):
             block, place = divmod(start, size)
             states.blocks[block][place : place + len(rows)] = rows[: size - place]
             start, rows = start + size - place, rows[size - place :]
-
-    def write_one(self, states: TokenStates, position: int, row: Floats) -> None:
-        block, place = divmod(position, self._block_tokens)
-        if block < len(states.blocks):
-            states.blocks[block][place] = row
-        else:
-            self.write(states, position, row[None])
 
     def read(self, states: TokenStates, tokens: int) -> Floats:
         self._grow(states, tokens)
@@ -72,14 +65,14 @@ class StateCache:
         A request in the same step can then share them, and finds them filled when it reads.
         """
         count = min(tokens // self._block_tokens, len(hashes))
-        if states.offered is None or count <= states.offered or not self._width:
+        if states.offered is None or count <= states.offered or not self.width:
             return
         self._grow(states, tokens)
         for place in reversed(range(states.offered, count)):
             self._blocks[hashes[place]] = states.blocks[place]
         states.offered = count
         # vLLM evicts in another order, so twice its cache keeps nearly all that it can hit.
-        most_tokens = min(2 * self._cached_tokens, _MOST_BYTES // (4 * self._width))
+        most_tokens = min(2 * self._cached_tokens, _MOST_BYTES // (4 * self.width))
         while len(self._blocks) * self._block_tokens > most_tokens:
             self._blocks.popitem(last=False)
 
@@ -91,4 +84,4 @@ class StateCache:
 
     def _grow(self, states: TokenStates, tokens: int) -> None:
         while len(states.blocks) * self._block_tokens < tokens:
-            states.blocks.append(np.full((self._block_tokens, self._width), np.nan, np.float32))
+            states.blocks.append(np.full((self._block_tokens, self.width), np.nan, np.float32))

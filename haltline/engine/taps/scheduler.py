@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from haltline.engine.messages import KEY, StepReport, TokenReport, ticket_of
+from haltline.engine.messages import KEY, ticket_of
 from haltline.engine.patching import Wrapper, wraps
 from haltline.engine.scheduler.pairing import Pairing
 
@@ -13,17 +13,26 @@ def tap_scheduler(scheduler: Any) -> None:
     cached_tokens = cache.block_pool.num_gpu_blocks * scheduler.block_size
     has_connector = scheduler.connector is not None
     # A connector's store has no size that the scheduler knows.
-    pairing = Pairing(scheduler.hash_block_size, math.inf if has_connector else cached_tokens)
+    cached_tokens = math.inf if has_connector else cached_tokens
+    # What vLLM returns of each step, such as routed experts, would show a step that is not sent.
+    context = scheduler.max_model_len if scheduler.aux_output_connector is None else 0
+    pairing = Pairing(scheduler.hash_block_size, cached_tokens, context)
     _limit_cache_hits(cache, pairing)
     if has_connector:
         _limit_connector_hits(scheduler.connector, pairing)
-    reports: dict[str, StepReport | TokenReport] = {}
 
     @wraps(scheduler, "add_request")
     def add_request(original: Wrapper, request: Any) -> None:
         if ticket := ticket_of(request.sampling_params):
             pairing.add(request, ticket)
         original(request)
+
+    @wraps(scheduler, "finish_requests")
+    def abort(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
+        aborted = original(*args, **kwargs)
+        for request in aborted:
+            pairing.on_aborted(request)
+        return aborted
 
     @wraps(cache.block_pool, "cache_full_blocks")
     def cache_blocks(original: Wrapper, **named: Any) -> None:
@@ -41,25 +50,14 @@ def tap_scheduler(scheduler: Any) -> None:
         setattr(scheduled, KEY, pairing.plan(scheduler.requests, scheduled.num_scheduled_tokens))
         original(scheduled)
 
-    @wraps(scheduler, "_update_request_with_output")
-    def count_step(original: Wrapper, request: Any, *args: Any, **kwargs: Any) -> Any:
-        tokens, stopped = original(request, *args, **kwargs)
-        if report := pairing.report(request, len(tokens), stopped):
-            reports[request.request_id] = report
-        return tokens, stopped
-
     @wraps(scheduler, "update_from_output")
     def send_reports(original: Wrapper, scheduled: Any, output: Any) -> Any:
-        batch, plan = output.req_ids, getattr(scheduled, KEY)
-        measured = getattr(batch, "measurements", None)
-        pairing.receive(plan, batch, scheduled.num_scheduled_tokens, measured)
+        plan, tokens = getattr(scheduled, KEY), scheduled.num_scheduled_tokens
+        reports = pairing.receive(plan, tokens, output, scheduler.requests)
         by_client = original(scheduled, output)
-        for outputs in by_client.values() if reports else ():
-            for each in outputs.outputs:
-                if report := reports.get(each.request_id):
-                    stock = each.kv_transfer_params
-                    each.kv_transfer_params = {**stock, KEY: report} if stock else {KEY: report}
-        reports.clear()
+        if reports is not None:
+            for each in by_client.values():
+                each.outputs = reports.attach(each.outputs)
         return by_client
 
 

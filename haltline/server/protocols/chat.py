@@ -26,6 +26,10 @@ class ChatForm(Form):
             choices.append(choice | self.monitor(decision))
         return reply | {"choices": choices}
 
+    @property
+    def marker(self) -> bytes | None:
+        return None if self._first is None else b'"tool_calls"'
+
     def passed(self, chunk: bytes) -> None:
         if self._first is None and chunk.startswith(sse.DATA):
             self._first = sse.parse(sse.split(chunk)[0])

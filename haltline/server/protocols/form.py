@@ -55,9 +55,14 @@ class Form(ABC):
         notice waits for the event that ends the answer.
         """
 
+    @property
+    @abstractmethod
+    def marker(self) -> bytes | None:
+        """Bytes that are in any chunk that it must see, or that opens a call. None for all."""
+
     @abstractmethod
     def passed(self, chunk: bytes) -> None:
-        """Events that went out untouched. This runs for every token, so it parses next to none."""
+        """Events that went out untouched."""
 
 
 class OneAnswer(Form):

@@ -22,8 +22,12 @@ class Messages(OneAnswer):
             reply = reply | {"content": content} | _refusal(text)
         return reply | self.monitor(self.decision)
 
+    @property
+    def marker(self) -> bytes:
+        return b"content_block_st"
+
     def passed(self, chunk: bytes) -> None:
-        self._note(sse.named(chunk, b"content_block_st"))
+        self._note(sse.named(chunk, self.marker))
 
     def events(self, event: Json | None) -> list[Json]:
         if event is None:

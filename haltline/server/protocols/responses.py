@@ -26,8 +26,12 @@ class Responses(OneAnswer):
                 reply["output_messages"] = None
         return reply | self.monitor(self.decision)
 
+    @property
+    def marker(self) -> bytes:
+        return b"response.output_item."
+
     def passed(self, chunk: bytes) -> None:
-        self._note(sse.named(chunk, b"response.output_item."))
+        self._note(sse.named(chunk, self.marker))
 
     def events(self, event: Json | None) -> list[Json]:
         if event is None:

@@ -1,6 +1,7 @@
 """Apply a protocol's form to a reply on its way out."""
 
 import json
+from collections.abc import Awaitable
 
 from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Send
@@ -29,11 +30,20 @@ class Rewriter:
         self._buffer = b""
         self._calls: CallHold | None = None
         call = form.call
+        # A chunk that lacks it can go out unseen, until there is a decision.
+        self._marker: bytes | None = None
+        self._decisions = call.decisions
         follows_answer = any(rule.signal.follows_answer for rule in call.policy.rules)
         if call.policy.enforcing and follows_answer and not call.raw:
             self._calls = _CALL_HOLDS[type(form)](call)
 
-    async def __call__(self, message: Message) -> None:
+    def __call__(self, message: Message) -> Awaitable[None]:
+        marker = self._marker
+        if marker and not self._decisions and marker not in message.get("body", b""):
+            return self._send(message)
+        return self._rewrite(message)
+
+    async def _rewrite(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             kind = MutableHeaders(scope=message).get("content-type", "")
             self._streaming = kind.startswith("text/event-stream")
@@ -42,6 +52,8 @@ class Rewriter:
                 return
         elif self._streaming:
             message["body"] = self._stream(message.get("body", b""))
+            is_busy = self._calls is not None and self._calls.is_busy
+            self._marker = None if is_busy else self._form.marker
         elif self._start is not None:
             self._buffer += message.get("body", b"")
             if message.get("more_body"):

@@ -24,7 +24,7 @@ class CallHold(ABC):
         self._has_tools = bool(call.body.get("tools"))
 
     def filter(self, chunk: bytes) -> bytes:
-        if not self._is_busy and self._marker not in chunk:
+        if not self.is_busy and self._marker not in chunk:
             return chunk
         sent = []
         for raw in sse.split(chunk):
@@ -34,7 +34,7 @@ class CallHold(ABC):
 
     @property
     @abstractmethod
-    def _is_busy(self) -> bool: ...
+    def is_busy(self) -> bool: ...
 
     @abstractmethod
     def _take(self, event: Json, raw: bytes) -> bytes:
@@ -52,7 +52,7 @@ class ChatCalls(CallHold):
         self._watches_tokens = self._has_tools and bool(shows_tokens)
 
     @property
-    def _is_busy(self) -> bool:
+    def is_busy(self) -> bool:
         may_flush = self._has_tools and bool(self._call.decisions)
         return self._watches_tokens or bool(self._calling) or may_flush
 
@@ -100,7 +100,7 @@ class _OneAnswerCalls(CallHold):
         return self._has_tools and self._is_blocked
 
     @property
-    def _is_busy(self) -> bool:
+    def is_busy(self) -> bool:
         return bool(self._held) or self._drops_text
 
     def _release(self) -> bytes:

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
+from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
@@ -54,6 +55,8 @@ class Metrics:
         shared = os.environ.get("PROMETHEUS_MULTIPROC_DIR")
         self._shared = Path(shared) if shared else None
         self._tenants: dict[str, _Tenant] = {}
+        # Every request looks up several.
+        self._series = cache(lambda metric, *labels: metric.labels(*labels))
         self._declare_counters()
         self._declare_histograms()
         self._declare_gauges()
@@ -63,9 +66,9 @@ class Metrics:
 
         def observe(histogram: Histogram, value: float | None, *labels: str) -> None:
             if (value := finite(value)) is not None:
-                histogram.labels(*owner, *labels).observe(value)
+                self._series(histogram, *owner, *labels).observe(value)
 
-        self._decisions.labels(*owner, decision.verdict, decision.stage or "none").inc()
+        self._series(self._decisions, *owner, decision.verdict, decision.stage or "none").inc()
         if decision.stage is not None:
             self._halts.labels(*owner, decision.verdict, decision.category or UNKNOWN).inc()
         if decision.error is not None:
