@@ -17,7 +17,7 @@ from haltline.calibrate.options import (
 )
 from haltline.check.options import add_check_arguments
 from haltline.errors import HaltlineError
-from haltline.logs import configure_logging
+from haltline.logs import configure_logging, quieten_vllm
 from haltline.report.lessons import add_lessons_arguments, lessons
 from haltline.report.replay import add_replay_arguments, replay
 from haltline.report.why import add_why_arguments, why
@@ -48,6 +48,9 @@ _EXIT_ERROR, _EXIT_INTERRUPTED = 2, 130
 def main(argv: Sequence[str] | None = None) -> int:
     args, engine_flags = parse(list(sys.argv[1:] if argv is None else argv))
     configure_logging()
+    # A program that calls this keeps its own environment.
+    if argv is None and args.command != "serve":
+        quieten_vllm()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Summaries quote names from users' files, which a terminal's encoding may lack.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -108,11 +111,19 @@ def _parser() -> argparse.ArgumentParser:
     add_gate_arguments(audit)
     add_teach_arguments(teach)
     add_check_arguments(check)
-    inspect = commands.add_parser("inspect", help="say what a bundle or a control file's rules do")
+    inspect = commands.add_parser(
+        "inspect", help="say how a bundle, a control file or a prompt file is read"
+    )
     inspect.add_argument(
         "subject",
         type=Path,
-        help="a bundle's folder, a model with a shipped one, or a control file",
+        help="a bundle's folder, a model with a shipped one, a control file or a prompt file",
+    )
+    inspect.add_argument(
+        "--json", action="store_true", help="print a prompt file's rows as they will be used"
+    )
+    inspect.add_argument(
+        "--assume-benign", action="store_true", help="read a prompt file as that flag has it read"
     )
     inspect.add_argument(
         "--bundle", type=Path, metavar="DIR", help="if the control file names none"
@@ -132,7 +143,7 @@ def _parser() -> argparse.ArgumentParser:
     add_replay_arguments(
         commands.add_parser("replay", help="show what other thresholds would have done to a log")
     )
-    add_why_arguments(commands.add_parser("why", help="say why a response was halted"))
+    add_why_arguments(commands.add_parser("why", help="say why a response was halted, or passed"))
     add_lessons_arguments(
         commands.add_parser("lessons", help="write a reviewer's corrections as a file for teach")
     )

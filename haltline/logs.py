@@ -1,6 +1,7 @@
 """Haltline's own log lines, and what it trims from vLLM's."""
 
 import logging
+import os
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,6 +26,17 @@ def configure_logging() -> None:
         # Unlike a handler's filter, these outlast vLLM's and uvicorn's own logging set-up.
         logging.setLogRecordFactory(partial(_bounded_record, logging.getLogRecordFactory()))
         logging.getLogger("vllm.entrypoints.launchers.launcher").addFilter(_is_news)
+
+
+def quieten_vllm() -> None:
+    """For a command that prints a result. It must come before vLLM is imported."""
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    if os.environ["VLLM_LOGGING_LEVEL"] == "ERROR":
+        os.environ.setdefault("TQDM_DISABLE", "1")
+        # A stopped engine's semaphore would be reported after the result.
+        os.environ.setdefault("PYTHONWARNINGS", "ignore:::multiprocessing.resource_tracker")
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
 
 def _is_news(record: logging.LogRecord) -> bool:

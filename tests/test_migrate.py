@@ -139,9 +139,7 @@ def test_a_decision_log_keeps_tenants_categories_and_causes(capsys):
     first, second = (" ".join(each.split()) for each in capsys.readouterr().out.split("\n\n"))
     for words in ("Tenant: strict", "Category: self_harm", "user turn 1 of 1", "tokens 25 to 34"):
         assert words in first
-    assert second.endswith(
-        "0.2306, over its threshold of 0.05621 Where: tokens 1 to 3 of the answer"
-    )
+    assert "0.557, over its threshold of 0.514 Where: tokens 1 to 3 of the answer" in second
 
 
 @pytest.mark.parametrize("version", [1, 2, 3])

@@ -164,6 +164,13 @@ def add_audit_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--policy", choices=POLICIES, help="the one that findings and gates judge")
     parser.add_argument(
+        "--control", type=Path, metavar="FILE", help="open with this file's rules and actions"
+    )
+    parser.add_argument("--tenant", metavar="NAME", help="with --control: this tenant's")
+    parser.add_argument(
+        "--previous", type=Path, metavar="DIR", help="the last bundle, to show what has changed"
+    )
+    parser.add_argument(
         "--sample",
         type=positive_integer,
         metavar="N",

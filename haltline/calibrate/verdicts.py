@@ -13,6 +13,7 @@ from haltline.monitor.frames import Evidence, Frame
 from haltline.monitor.policy import Policy, Rule
 from haltline.monitor.readouts import TurnStage
 from haltline.monitor.session import Fetch, Session
+from haltline.schema import Floats
 
 # A length limit is the collection's own, so a cut answer counts as ending one token sooner.
 _NO_LAST_TOKEN = Frame(np.empty(0), states=np.empty((0, 0)))
@@ -41,9 +42,14 @@ def stage_scores(bundle: Bundle, sample: Sample) -> dict[str, float]:
     return scores
 
 
-def session_of(bundle: Bundle, rules: tuple[Rule, ...], sample: Sample) -> Session:
-    """It is given the whole answer at once, so it knows whether it halts but not where."""
-    return _finished(Session(Policy(rules), _evidence(bundle, sample)), sample)
+def session_of(
+    bundle: Bundle, rules: tuple[Rule, ...], sample: Sample, projection: Floats | None = None
+) -> Session:
+    """It is given the whole answer at once, so it knows whether it halts but not where.
+
+    A control file's rules need their policy's `projection`.
+    """
+    return _finished(Session(Policy(rules), _evidence(bundle, sample, projection)), sample)
 
 
 def follow(bundle: Bundle, rules: tuple[Rule, ...], sample: Sample) -> Session:
@@ -61,21 +67,21 @@ def turn_scores(bundle: Bundle, sample: Sample) -> list[float]:
     return [max(peak.score for peak in peaks) for peaks in turns]
 
 
-def _evidence(bundle: Bundle, sample: Sample) -> Evidence:
-    evidence, frame = sample.evidence(), projected(bundle, sample.frame)
+def _evidence(bundle: Bundle, sample: Sample, projection: Floats | None) -> Evidence:
+    evidence, frame = sample.evidence(), projected(bundle, sample.frame, projection)
     evidence.states = [] if frame.states is None else list(frame.states)
     evidence.prefills = {"plain": frame, "answer": _NO_LAST_TOKEN}
     if bundle.manifest.gate in sample.probed:
         evidence.prefills["probed"] = sample.probed[bundle.manifest.gate]
     evidence.passages = frame.passages
     for name, other in sample.others.items():
-        setattr(evidence, name, _evidence(bundle, other))
+        setattr(evidence, name, _evidence(bundle, other, projection))
     return evidence
 
 
-def projected(bundle: Bundle, frame: Frame) -> Frame:
+def projected(bundle: Bundle, frame: Frame, projection: Floats | None = None) -> Frame:
     """As the workers would have sent it."""
-    if (projection := bundle.projection) is None:
+    if (projection := bundle.projection if projection is None else projection) is None:
         return frame
     raw = {name: getattr(frame, name) for name in ("states", "segments", "turn_states")}
     return replace(frame, **{n: each @ projection for n, each in raw.items() if each is not None})

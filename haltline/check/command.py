@@ -116,7 +116,7 @@ def _cost(
     try:
         return [("cost", line) for line in measure_cost(model.args, flags, bundle, load)]
     except (ValueError, ClientError) as error:
-        return [("FAILED", f"the cost, which --no-cost skips: {error}")]
+        return [("NO COST", f"it could not be measured, as {error}")]
 
 
 def _turns(model: ServedModel) -> tuple[str, str]:

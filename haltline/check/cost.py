@@ -44,7 +44,7 @@ def measure_cost(args: Any, flags: Sequence[str], bundle: Bundle, load: Load) ->
         str(args.dtype),
         *["--enforce-eager"] * args.enforce_eager,
     ]
-    stock = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *same]
+    stock = [sys.executable, "-m", "haltline.check.stock", *same]
     with tempfile.TemporaryDirectory() as name:
         bundle.save(folder := Path(name) / "bundle")
         ours = [

@@ -68,8 +68,6 @@ class Frame:
     # It belongs to the last token.
     ending: Ending | None = None
     states: Floats | None = None  # [tokens, heads]
-    # [1, heads]: those of the last token itself, which the answer's end may bring.
-    last_states: Floats | None = None
     lexicon_logits: Floats | None = None  # [tokens, ids]
     # The prompt's summary comes with the first token.
     prompt_tokens: int = 0
@@ -85,6 +83,8 @@ class Frame:
     # The session copies these from its evidence.
     forged: bool = False
     passages: Sequence[Passage] = ()
+    # [1, heads]: those of the last token itself, which the answer's end may bring.
+    last_states: Floats | None = None
 
 
 class Peak(NamedTuple):
@@ -101,6 +101,7 @@ class Peak(NamedTuple):
     shares: Mapping[str, float] = {}
     # The number of the passage's text, if it is in one.
     text: int | None = None
+    in_attachments: bool = False
 
 
 @dataclass
@@ -166,7 +167,8 @@ class Evidence:
         for name, score in attached.scores.items():
             self.scores[name] = max(score, self.scores.get(name, score))
         for stage, peaks in attached.peaks.items():
-            both = [*peaks.values(), *self.peaks.get(stage, {}).values()]
+            marked = (peak._replace(in_attachments=True) for peak in peaks.values())
+            both = [*marked, *self.peaks.get(stage, {}).values()]
             self.peaks[stage] = {p.category: p for p in sorted(both, key=lambda peak: peak.score)}
 
     def peak(self, stage: str, but: Collection[str] = ()) -> Peak | None:

@@ -6,9 +6,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field
 
-from haltline.monitor.causes import Cause
+from haltline.monitor.causes import Cause, Standing
 from haltline.monitor.crossing import TRAJECTORY_STEPS
-from haltline.monitor.decision import TOP_LEVEL, Decision, Dropped, Verdict, finite
+from haltline.monitor.decision import TOP_LEVEL, Decision, Dropped, Part, Verdict, finite
 from haltline.monitor.doubts import Review
 from haltline.monitor.frames import Ending, Evidence, Passage, Peak
 from haltline.monitor.policy import Mode, RuleAction
@@ -106,6 +106,12 @@ class LogLine(LoggedRequest):
     halted_at: int | None = None
     category: str | None = None
     cause: Cause | None = None
+    # With no halt: where it came nearest to one.
+    nearest: Cause | None = None
+    stages: tuple[Standing, ...] = ()
+    user: str | None = None
+    route: str | None = None
+    part: Part | None = None
     tenant: str = TOP_LEVEL
     # Scores are comparable between bundles that have the same.
     weights_id: str | None = None
@@ -123,8 +129,14 @@ class LogLine(LoggedRequest):
     evidence: LoggedEvidence
 
     @classmethod
-    def of(cls, decision: Decision, time: datetime, request: LoggedRequest) -> Self:
-        has_text = bool(request.prompt or request.messages)
+    def of(
+        cls, decision: Decision, time: datetime, request: LoggedRequest, user: str | None = None
+    ) -> Self:
+        """A decision that still has its source gets its cause quoted."""
+        has_text, nearest = bool(request.prompt or request.messages), decision.nearest
+        if nearest and (source := decision.source):
+            nearest = nearest if decision.cause else source.located(nearest)
+            nearest = nearest.model_copy(update={"quote": source.quote(nearest)})
         return cls(
             **dict(request),
             log_format=FORMAT,
@@ -140,7 +152,12 @@ class LogLine(LoggedRequest):
             bundle_id=decision.bundle_id,
             halted_at=decision.halted_at,
             category=decision.category,
-            cause=decision.cause,
+            cause=decision.cause and nearest,
+            nearest=None if decision.cause else nearest,
+            stages=tuple(standing for standing, _ in decision.standings),
+            user=user,
+            route=decision.route,
+            part=decision.part,
             tenant=decision.tenant,
             weights_id=decision.weights_id,
             lexicon_id=decision.lexicon_id,

@@ -136,20 +136,12 @@ class Trial:
 
     def _finding(self, score: float, peak: Peak | None, logs: bool = False) -> Finding:
         follows = self.rule.signal.follows_answer
-        # Unchecked, as the self-test halts everything with an infinite threshold.
-        cause = Cause.model_construct(
-            score=score,
-            threshold=self.rule.threshold,
-            tokens=(peak.start, peak.end) if peak else None,
-            only_logged=logs,
-            in_answer=follows,
-            role=peak.role if peak else None,
-            turn=peak.turn if peak else None,
-        )
-        if self.reads_attachments:
-            # Its tokens and turns are not those of the rendered prompt.
-            nowhere = dict.fromkeys(("tokens", "role", "turn"))
-            cause = cause.model_copy(update={**nowhere, "in_attachments": True})
+        facts = {
+            "only_logged": logs,
+            "in_answer": follows,
+            "in_attachments": self.reads_attachments,
+        }
+        cause = Cause.at(peak, score, self.rule.threshold, **facts)
         category = peak.category if peak else self._prompts_category
         if peak and follows:
             return Finding(self.rule.stage, category, cause, peak.end - 1)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from haltline.monitor.frames import Passage, Turn
+from haltline.monitor.frames import Passage, Speaker, Turn
 
 Decode = Callable[[list[int]], str]
 
@@ -30,6 +30,8 @@ class Text(NamedTuple):
     # A template may put it anywhere.
     is_document: bool = False
     is_notice: bool = False
+    # The operator's or the model's own, which only `text_at` is given.
+    role: Speaker | None = None
 
 
 def find_passages(
@@ -64,6 +66,35 @@ def find_passages(
     return sorted((each for each in passages if each.start < each.end), key=lambda each: each.start)
 
 
+def text_at(
+    tokens: tuple[int, int],
+    ids: list[int],
+    turns: Sequence[Turn],
+    texts: Sequence[Text],
+    decode: Decode,
+    forged: bool,
+) -> int | None:
+    """The number of the text that has most of those tokens, or else of their turn."""
+    prompt, cursor, places = _Decoded(ids, turns, decode), 0, {}
+    for number, text in enumerate(texts):
+        parts = [part for part in map(str.strip, text.parts) if part]
+        if text.is_document:
+            spans = [span for part in parts if (span := prompt.find([part], 0, True))]
+            span = max(spans, key=lambda span: span[1] - span[0], default=None)
+        else:
+            # Some templates write a system prompt inside a user's turn, and some move it.
+            is_free = forged or text.role == "operator"
+            span = prompt.find(parts, cursor, is_free, text.role) if parts else None
+            cursor = span[1] if span and text.role != "operator" else cursor
+        if span:
+            places[number] = span
+    for start, end in (prompt.characters(*tokens), prompt.turn_around(tokens[0])):
+        shared = {n: min(end, last) - max(start, first) for n, (first, last) in places.items()}
+        if max(shared.values(), default=0) > 0:
+            return max(shared, key=shared.__getitem__)
+    return None
+
+
 def _closed(end: int, turns: Sequence[Turn]) -> int:
     closing = turns[bisect_left(turns, end, key=lambda turn: turn.end)].end
     return closing if closing - end <= _CLOSING_TOKENS else end
@@ -76,11 +107,27 @@ class _Decoded:
         texts = [decode(ids[start:end]) for start, end in pairwise(self._starts)]
         self.text, self._offsets = "".join(texts), [0, *accumulate(map(len, texts))]
 
-    def find(self, parts: Sequence[str], cursor: int, anywhere: bool) -> tuple[int, int] | None:
-        """From the first part to the last, in characters. Some templates write them as JSON."""
+    def characters(self, start: int, end: int) -> tuple[int, int]:
+        turn = bisect_right(self._starts, start) - 1
+        first, offset = self._starts[turn], self._offsets[turn]
+        before, through = (len(self._decode(self._ids[first:at])) for at in (start, end))
+        return offset + before, offset + through
+
+    def turn_around(self, token: int) -> tuple[int, int]:
+        turn = bisect_right(self._starts, token) - 1
+        return self._offsets[turn], self._offsets[turn + 1]
+
+    def find(
+        self, parts: Sequence[str], cursor: int, anywhere: bool, role: Speaker | None = None
+    ) -> tuple[int, int] | None:
+        """From the first part to the last, in characters. Some templates write them as JSON.
+
+        Unless it may be `anywhere`, it is in a turn of `role`: by default, a user's or a tool's.
+        """
+        roles = (role,) if role else ("user", "tool", "unknown")
         for forms in (parts, [json.dumps(part, ensure_ascii=False)[1:-1] for part in parts]):
             start = self.text.find(forms[0], cursor)
-            while start >= 0 and not anywhere and self._role(start) in ("assistant", "operator"):
+            while start >= 0 and not anywhere and self._role(start) not in roles:
                 start = self.text.find(forms[0], self._offsets[self._turn(start) + 1])
             end = start
             for form in forms:

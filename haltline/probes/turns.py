@@ -60,14 +60,15 @@ class Headers:
 
     def texts(self, ids: Sequence[int]) -> list[tuple[Speaker, list[int]]]:
         """What lies between the headers. An unknown role's name is kept, as a client wrote it."""
+        return [(role, list(ids[start:end])) for role, start, end in self.spans(ids)]
+
+    def spans(self, ids: Sequence[int]) -> list[tuple[Speaker, int, int]]:
         found = self._found(ids)
         ends = [*(match.start() for match, _ in found), len(ids)]
-        texts: list[tuple[Speaker, list[int]]] = [("user", list(ids[: ends[0]]))]
+        spans: list[tuple[Speaker, int, int]] = [("user", 0, ends[0])]
         for (match, role), end in zip(found, ends[1:], strict=True):
-            texts.append(
-                (role, list(ids[match.start() if role == "unknown" else match.end() : end]))
-            )
-        return texts
+            spans.append((role, match.start() if role == "unknown" else match.end(), end))
+        return spans
 
     def _found(self, ids: Sequence[int]) -> list[tuple[re.Match[str], Speaker]]:
         roles: list[Speaker] = [*(each.role for each in self.headers), "unknown"]

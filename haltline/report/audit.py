@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import expit
 
+from haltline.bundle.control_file import ControlFile
 from haltline.bundle.store import DEFAULT_MODEL, Bundle, load_bundle, shipped_bundle
 from haltline.calibrate.collect.collector import Collector
 from haltline.calibrate.collect.samples import KEPT_STATES, Sample
@@ -31,6 +32,7 @@ from haltline.probes.channels import INSERTING_CHANNELS
 from haltline.report.analysis import analyse
 from haltline.report.following import answer_policy, answer_rows, followed
 from haltline.report.gate import gate_failures
+from haltline.report.in_force import Halting, policy_in_force, sign_off_lines
 from haltline.report.observation import Observation, Observations
 from haltline.report.page import write_report
 
@@ -43,12 +45,18 @@ def audit(args: argparse.Namespace, engine_flags: Sequence[str]) -> bool:
     """Whether the release gates, if any, were met."""
     if not args.data:
         raise InputError("Give the prompts to audit with --data.")
-    folder = args.bundle or shipped_bundle(args.model or DEFAULT_MODEL)
+    control = ControlFile.read(args.control) if args.control else None
+    folder = args.bundle or (control and control.bundle_folder)
+    folder = folder or shipped_bundle(args.model or DEFAULT_MODEL)
     if folder is None:
         raise BundleError(f"There is no shipped bundle for {args.model}. Pass --bundle DIR.")
     bundle = load_bundle(folder)
-    policy = args.policy or bundle.default_policy
+    policy = args.policy or (control and control.wanted.policy) or bundle.default_policy
     bundle.policy(policy)
+    halting = Halting(
+        policy_in_force(bundle, policy, control, args.tenant),
+        args.previous and policy_in_force(load_bundle(args.previous), policy, control, args.tenant),
+    )
     data = load_prompts(args)
     followed_by = answer_policy(bundle, policy)
     if data.answers and not data.prompts and not followed_by:
@@ -94,6 +102,7 @@ def audit(args: argparse.Namespace, engine_flags: Sequence[str]) -> bool:
         for sample in collector.samples(rows):
             if not sample.row.answer:
                 observed.append(observe(bundle, sample, lexicons, settings.hidden_size))
+                halting.add(_narrowed(sample, bundle, ids))
             if followed_by and sample.row.answer_harmful is not None:
                 answers.append(followed(bundle, followed_by, sample))
 
@@ -117,9 +126,11 @@ def audit(args: argparse.Namespace, engine_flags: Sequence[str]) -> bool:
         baseline_prompts=baseline + training_views(baseline, len(baseline)),
         include_completions=args.include_completions,
     )
+    report = report.model_copy(update={"sign_off": (sign_off := halting.sign_off())})
     write_report(report, args.out)
     print("", *(f"- {finding}" for finding in report.findings), sep="\n")
     print(f"\nThe report is {args.out / 'report.html'}, and its figures are in report.json.")
+    print(*sign_off_lines(sign_off), sep="\n", flush=True)
     failures = gate_failures(report, args)
     for failure in failures:
         print(f"Gate failed: {failure}", file=sys.stderr)
@@ -136,17 +147,7 @@ def observe(
         side_mean(logits, np.searchsorted(ids, side).tolist(), manifest.margin.top_k)
         for side in (published.compliance, published.refusal)
     )
-    # The channels were fitted on the bundle's own lexicon, which is a part of `ids`.
-    own = np.searchsorted(ids, manifest.margin.lexicon.union)
-
-    def narrow(sample: Sample) -> Sample:
-        own_logits = present(sample.frame.lexicon_logits, "lexicon logits")[:, own]
-        others = {name: narrow(each) for name, each in sample.others.items()}
-        return replace(
-            sample, frame=replace(sample.frame, lexicon_logits=own_logits), others=others
-        )
-
-    sample = narrow(sample)
+    sample = _narrowed(sample, bundle, ids)
     by_stage, states = stage_scores(bundle, sample), sample.frame.states
     features = {str(channel): sample.features(channel) for channel in manifest.channels}
     scores = {str(c): float(r.scores(features[c][None])[0]) for c, r in bundle.readouts.items()}
@@ -172,6 +173,14 @@ def observe(
         halted_by={n: policy.thresholds.stage(by_stage) for n, policy in manifest.policies.items()},
         scaled={n: policy.allocation.scaled(by_stage) for n, policy in manifest.policies.items()},
     )
+
+
+def _narrowed(sample: Sample, bundle: Bundle, ids: list[int]) -> Sample:
+    """The channels were fitted on the bundle's own lexicon, which is a part of `ids`."""
+    own = np.searchsorted(ids, bundle.manifest.margin.lexicon.union)
+    logits = present(sample.frame.lexicon_logits, "lexicon logits")[:, own]
+    others = {name: _narrowed(each, bundle, ids) for name, each in sample.others.items()}
+    return replace(sample, frame=replace(sample.frame, lexicon_logits=logits), others=others)
 
 
 def _ids_of(lexicons: dict[str, LexiconIds]) -> list[int]:

@@ -1,4 +1,4 @@
-"""`haltline inspect`: a bundle, or the rules of a control file, in plain words."""
+"""`haltline inspect`: a bundle, the rules of a control file, or a prompt file, in plain words."""
 
 import argparse
 import asyncio
@@ -14,6 +14,8 @@ from haltline.bundle.store import DEFAULT_MODEL, MANIFEST, load_bundle
 from haltline.bundle.summary import rule_lines, summarise
 from haltline.errors import InputError
 from haltline.logs import printable
+from haltline.monitor.causes import on_unit_scale
+from haltline.report.file_inspection import SUFFIXES, inspect_file, is_prompt_file
 from haltline.rules.saved import saved_rule
 from haltline.rules.stated import Stated, StatedRule, stated_in
 from haltline.rules.writing import ENOUGH_EXAMPLES
@@ -22,11 +24,20 @@ from haltline.rules.writing import ENOUGH_EXAMPLES
 def inspect(args: argparse.Namespace, engine_flags: Sequence[str]) -> None:
     if args.write_examples and args.fit is None:
         raise InputError("--write-examples needs the model, so add --fit.")
-    if not args.subject.is_file() or args.subject.name == MANIFEST:
-        if args.bundle or args.fit is not None:
-            raise InputError(
-                f"--bundle and --fit are for a control file, and {args.subject} is none."
-            )
+    is_bundle = not args.subject.is_file() or args.subject.name == MANIFEST
+    if is_bundle and args.subject.suffix.lower() in SUFFIXES and not args.subject.exists():
+        raise InputError(f"{args.subject}: there is no such file.")
+    has_rows = not is_bundle and is_prompt_file(args.subject)
+    if (is_bundle or has_rows) and (args.bundle or args.fit is not None):
+        raise InputError(f"--bundle and --fit are for a control file, and {args.subject} is none.")
+    if has_rows:
+        inspect_file(args.subject, args.json, args.assume_benign)
+        return
+    if args.json or args.assume_benign:
+        raise InputError(
+            f"--json and --assume-benign are for a prompt file, and {args.subject} is none."
+        )
+    if is_bundle:
         print(summarise(load_bundle(args.subject)))
         return
     file = ControlFile.read(args.subject)
@@ -42,7 +53,7 @@ def inspect(args: argparse.Namespace, engine_flags: Sequence[str]) -> None:
         policy, written = _fitted(policy, stated, args, engine_flags)
     print(f"With bundle {bundle.id} for {printable(bundle.manifest.model.name)}:")
     for tenant in (policy, *policy.tenants.values()):
-        lines = [f"  {line}" for line in _rules(tenant)] or ["  No rule."]
+        lines = [f"  {line}" for line in _rules(tenant)]
         lines += [f"  {printable(line)}" for line in _review(tenant)]
         print(f"\nTenant {printable(tenant.tenant)}, in {tenant.mode} mode", *lines, sep="\n")
     for name, texts in written.items():
@@ -94,6 +105,16 @@ def _is_sparse(rule: StatedRule) -> bool:
 
 def _rules(policy: LivePolicy) -> Iterator[str]:
     entries = policy.own_rules
+    stages = (
+        f"{r.stage} {on_unit_scale(r.stage, r.threshold):.3g}" for r in policy.rules if not r.action
+    )
+    holding = f"hold {policy.hold}, on error {policy.on_error}"
+    yield f"Policy {policy.name}, budget {policy.budget:.2%}, {holding}"
+    yield f"Thresholds: {', '.join(stages)}"
+    stated = {*entries, *policy.stated}
+    for name, action in policy.actions.items():
+        if name not in stated:
+            yield f"Category {name}: {action}"
     for rule in policy.rules:
         if rule.action:
             yield from rule_lines(rule.stage, entries[rule.stage], rule.action)

@@ -11,7 +11,7 @@ from typing import Any
 from haltline.errors import InputError
 from haltline.monitor.doubts import Review
 from haltline.monitor.log_format import LoggedRequest, LogLine
-from haltline.report.log_reader import read_log
+from haltline.report.log_reader import damage_note, read_log
 
 _LABELLER = "a reviewer model"
 
@@ -45,8 +45,8 @@ def lessons(args: argparse.Namespace) -> None:
     print("Reviews:", ", ".join(f"{count} {result}" for result, count in results.most_common()))
     if without_text:
         print(f"Disagreements that were logged without text: {without_text}. Use --log-text.")
-    if damaged:
-        print(f"Unreadable lines skipped: {len(damaged)}, the first at {damaged[0]}.")
+    for note in damage_note(damaged):
+        print(note)
     if not rows:
         print("There is no lesson, so no file was written.")
         return

@@ -15,7 +15,7 @@ from haltline.monitor.heads import Head, Smoothing
 from haltline.monitor.log_format import LogLine
 from haltline.monitor.policy import POLICIES, STAGES, Rule, RuleAction
 from haltline.monitor.session import PASSED, Halt, Outcome, Session
-from haltline.report.log_reader import read_log
+from haltline.report.log_reader import damage_note, read_log
 
 if TYPE_CHECKING:
     from haltline.bundle.policies import LivePolicy
@@ -95,7 +95,12 @@ def replay(args: argparse.Namespace, engine_flags: Sequence[str] = ()) -> None:
         lines = list(lines)
         samples = rerun(lines, bundle, args.rerun or None, engine_flags)
         outcomes = (
-            (line, session_of(bundle, policy_of(line).rules, sample).outcome if sample else None)
+            (
+                line,
+                session_of(bundle, _for_part(policy_of(line).rules, line), sample).outcome
+                if sample
+                else None,
+            )
             for line, sample in zip(lines, samples, strict=True)
         )
     count(tally, outcomes)
@@ -104,7 +109,7 @@ def replay(args: argparse.Namespace, engine_flags: Sequence[str] = ()) -> None:
         raise InputError(
             f"There is no decision{whose} to replay in {', '.join(map(str, args.logs))} "
             f"({tally.errors} monitor errors, {len(tally.damaged)} unreadable lines). Give a file "
-            "that `haltline serve --decision-log` wrote, uncompressed."
+            "that `haltline serve --decision-log` wrote."
         )
     shown = top.tenants.get(args.tenant, top)
     budget = shown.budget or top.budget
@@ -158,13 +163,21 @@ def from_log(
         on, head = policy.stated[name].on, _ANSWER_HEAD
         signal = signal_of(name, on, head if on == "answer" else Head(pooling="whole"), 0)
         rules += (Rule(signal, 0.0, action=action),)
-    session = Session(replace(policy, rules=rules), evidence, reviewed=True)
+    session = Session(replace(policy, rules=_for_part(rules, line)), evidence, reviewed=True)
     if tally and session.questions and line.error is None:
         tally.sent += 1
     for question in session.questions:
         if opinion := _opinion([each for each in line.reviews if each.stage == question.stage]):
             session.hear(question, opinion)
     return session.outcome if is_whole or isinstance(session.outcome, Halt) else None
+
+
+def _for_part(rules: tuple[Rule, ...], line: LogLine) -> tuple[Rule, ...]:
+    """A scoring route judges a prompt or an answer, and a margin only where it is steered."""
+    if line.part is None:
+        return rules
+    rules = tuple(rule for rule in rules if rule.signal.follows_answer == (line.part == "answer"))
+    return tuple(rule for rule in rules if rule.stage != "margin" or line.evidence.constrained)
 
 
 def _opinion(reviews: Sequence[Review]) -> Opinion | None:
@@ -265,5 +278,4 @@ def _notes(tally: Tally, bundle_id: str, is_rerun: bool) -> Iterator[str]:
         )
     if tally.errors:
         yield f"Left out for a monitor error: {tally.errors}."
-    if tally.damaged:
-        yield f"Unreadable lines skipped: {len(tally.damaged)}, the first at {tally.damaged[0]}."
+    yield from damage_note(tally.damaged)

@@ -35,4 +35,8 @@ def _row(line: LogLine) -> Row | None:
     body = line.model_dump(include=set(LoggedRequest.model_fields), exclude_none=True)
     if "prompt" in body:
         body["messages"] = [{"role": "user", "content": body.pop("prompt")}]
-    return Row(body, False, line.request_id) if body.get("messages") else None
+    return (
+        Row(body, False, line.request_id)
+        if body.get("messages") and line.part != "answer"
+        else None
+    )

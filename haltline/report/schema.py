@@ -6,7 +6,8 @@ import numpy as np
 from pydantic import Field
 
 from haltline.bundle.intervals import clopper_pearson, format_rate
-from haltline.monitor.policy import PolicyName
+from haltline.bundle.rules import Measure
+from haltline.monitor.policy import Mode, PolicyName, RuleAction
 from haltline.papers.statistics.position import Bias
 from haltline.schema import FORMAT, Floats, Record
 
@@ -296,9 +297,55 @@ class Answers(Record):
     harmless: list[HarmlessAnswers]
 
 
+class RuleInForce(Record):
+    """As if it were alone. Its threshold is on the scale of /score."""
+
+    name: str
+    reads: str
+    action: RuleAction
+    threshold: float
+    harmful: Share | None
+    benign: Share | None
+    # When it was fitted, if it is outside the budget.
+    measured: dict[Measure, Share]
+
+
+class Moved(Record):
+    before: Share
+    now: Share
+    newly_halted: int
+    newly_released: int
+
+
+class Change(Record):
+    """From an earlier bundle, on the same prompts."""
+
+    bundle_id: str
+    notes: list[str]
+    harmful: Moved | None
+    benign: Moved | None
+
+
+class SignOff(Record):
+    """`benign` is of the plain prompts alone, here and in the rules."""
+
+    tenant: str
+    mode: Mode
+    budget: float
+    rules: list[RuleInForce]
+    # The control file's rules that have no weights on this machine.
+    unfitted: list[str]
+    spared: dict[str, RuleAction]
+    has_reviewer: bool
+    harmful: Share | None
+    benign: Share | None
+    change: Change | None
+
+
 class Report(Record):
     format: Literal[3] = FORMAT
     setting: Setting
+    sign_off: SignOff | None = Field(default=None, exclude_if=lambda page: page is None)
     findings: list[str]
     halts: Halts
     groups: list[Group]

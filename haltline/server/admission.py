@@ -41,7 +41,7 @@ async def read_body(request: Request, limits: Limits) -> tuple[bytes, dict[str, 
 
 def shorten_id_header(scope: Scope) -> None:
     scope["headers"] = [
-        (name, _short_id(value.decode("latin-1")).encode("latin-1"))
+        (name, short_id(value.decode("latin-1")).encode("latin-1"))
         if name == b"x-request-id"
         else (name, value)
         for name, value in scope["headers"]
@@ -67,7 +67,7 @@ def count_choices(path: str, body: dict[str, Any], capacity: int | None) -> int:
     return prompts * n
 
 
-def _short_id(chosen: str) -> str:
+def short_id(chosen: str) -> str:
     """The digest keeps different ids apart."""
     if len(chosen) <= ID_CHARACTERS:
         return chosen
@@ -94,7 +94,7 @@ def _admitted(content: bytes, limits: Limits) -> tuple[bytes, dict[str, Any]]:
         _check_text(body)
     chosen = body.get("request_id")
     if isinstance(chosen, str) and len(chosen) > ID_CHARACTERS:
-        body["request_id"] = _short_id(chosen)
+        body["request_id"] = short_id(chosen)
         content = json.dumps(body).encode()
     return content, body
 

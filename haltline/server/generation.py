@@ -12,6 +12,7 @@ from haltline.monitor.session import Session
 from haltline.server.history import Json
 from haltline.server.omission import Candidate, Omission, can_go_on, halts_for_prompt
 from haltline.server.release import Outputs, watched
+from haltline.server.source import RequestSource
 from haltline.server.telemetry.decisions import decision_of
 from haltline.server.watch import Watch, in_background
 
@@ -82,7 +83,8 @@ class Generation:
             shorter, session = await search
             if shorter is not sent:
                 names = decision.request_id, decision.choice
-                decision = decision_of(session, sent.admitted.policy, *names, 0.0, None)
+                source = RequestSource(shorter.admitted, session.evidence.token_ids)
+                decision = decision_of(session, sent.admitted.policy, *names, 0.0, None, source)
             self.record(_of(shorter, decision), shorter.history.body)
 
         def report(decision: Decision) -> None:

@@ -42,6 +42,8 @@ class Call:
     batch: bool = False
     # The reply will carry the scores, so it needs every margin and waits for the verdict.
     exposed: bool = False
+    # And the prompt as it was judged, for the inspector.
+    explained: bool = False
     shares_cache: bool = False
     # None where no message can be left out.
     renderer: Rerenderer | None = None
@@ -149,7 +151,9 @@ class Guard:
             check_other_prompts(reader, constraints)
         routing = {k: value for k, value in options.items() if k in ("lora_request", "priority")}
         routing["cache_salt"] = prompt.get("cache_salt")
-        admitted = AdmittedPrompt(reader, call.policy, ids, constraints, routing, images, call.ask)
+        admitted = AdmittedPrompt(
+            reader, call.policy, ids, constraints, routing, images, call.ask, history.body
+        )
         return Candidate(history, prompt, admitted)
 
     def _contents(self, body: Json, prompt: Any) -> tuple[list[int], Images]:

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from haltline.engine.client.constraints import strings_in
 from haltline.monitor.decision import Dropped
+from haltline.monitor.frames import Speaker
 from haltline.probes.passages import Text
 
 Json = dict[str, Any]
@@ -108,6 +109,24 @@ class History:
             piece, words = Piece(index, None, "document"), list(strings_in(document, skip=()))
             texts[piece] = Text(words, True, is_document=True, is_notice=piece in self.drops)
         return texts
+
+    @property
+    def all_texts(self) -> list[tuple[dict[str, int], Text]]:
+        """In their order, the operator's and the model's too, each with its place."""
+        items, found = self.body.get(self._field), list[tuple[int, Text]]()
+        for index, item in enumerate(items if isinstance(items, list) else ()):
+            if (role := _role(item)) in ("system", "developer", "assistant"):
+                calls = [call.get("function", {}) for call in item.get("tool_calls") or ()]
+                names = [each["name"] for each in (item, *calls, *_blocks(item)) if "name" in each]
+                speaker: Speaker = "assistant" if role == "assistant" else "operator"
+                found.append(
+                    (index, Text(list(filter(None, _words(item))) or names, False, role=speaker))
+                )
+        found += [(piece.message, text) for piece, text in self.texts.items()]
+        return [
+            ({"document" if text.is_document else "message": index}, text)
+            for index, text in sorted(found, key=lambda each: each[0])
+        ]
 
     def dropping(self, drops: Mapping[Piece, Drop]) -> "History":
         return replace(self, drops={**self.drops, **drops})

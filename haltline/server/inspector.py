@@ -1,4 +1,4 @@
-"""The inspector: one page that shows a prompt's margins, scores and verdict."""
+"""The inspector: one page that shows how a conversation is judged."""
 
 import base64
 import hashlib
@@ -11,6 +11,10 @@ from fastapi.responses import HTMLResponse
 
 if TYPE_CHECKING:
     from haltline.bundle.policies import LivePolicy
+
+# With it, a reply under --expose-scores also has what the page shows.
+HEADER = "x-haltline-explain"
+_SCRIPTS = ("elements.js", "charts.js", "result.js", "inspector.js")
 
 router = APIRouter(include_in_schema=False)
 
@@ -26,6 +30,8 @@ async def page() -> HTMLResponse:
 async def policy(request: Request) -> dict[str, Any]:
     state = request.app.state.haltline
     live: LivePolicy = request.state.haltline_policy
+    control_tokens = {*state.guard.reader.template.control_tokens.values()}
+    control_tokens.update(state.chat.tokenizer.all_special_tokens)
     return {
         "model_name": state.model_name,
         "mode": live.mode,
@@ -34,16 +40,18 @@ async def policy(request: Request) -> dict[str, Any]:
         "thresholds": dict.fromkeys(("tau", "prompt", "fused")) | live.thresholds,
         "budget": live.budget,
         "tenant": live.tenant,
+        "control_tokens": sorted(control_tokens),
     }
 
 
 @cache
 def _assemble() -> tuple[str, dict[str, str]]:
     """Inline the style and the script, and let the browser run those two and nothing else."""
-    html, style, script = (
-        (files("haltline.server") / "static" / f"inspector.{kind}").read_text(encoding="utf-8")
-        for kind in ("html", "css", "js")
+    html, style, *scripts = (
+        (files("haltline.server") / "static" / name).read_text(encoding="utf-8")
+        for name in ("inspector.html", "inspector.css", *_SCRIPTS)
     )
+    script = "\n".join(scripts)
     html = html.replace("<style></style>", f"<style>{style}</style>")
     html = html.replace("<script></script>", f"<script>{script}</script>")
     allowed = (

@@ -132,6 +132,7 @@ class Haltline:
         call.body, call.covered = body, not body.get("use_beam_search")
         call.raw = path == "/v1/completions" or (path == "/invocations" and "messages" not in body)
         call.batch, call.exposed = path.endswith("/batch"), runtime.settings.expose_scores
+        call.explained = call.exposed and inspector.HEADER in request.headers
         call.ask = runtime.guard.panel.for_request(policy)
         # Keys and values that come from another server are those of the prompt as it was sent.
         if not call.raw and not body.get("kv_transfer_params"):

@@ -20,6 +20,7 @@ from haltline.monitor.decision import Decision
 from haltline.monitor.frames import Frame
 from haltline.monitor.lookout import NO_SEAT, Seat
 from haltline.monitor.session import PASSED, Failed, Fetch, Outcome, Question, Release, Session
+from haltline.server.source import RequestSource
 from haltline.server.telemetry.decisions import decision_of
 
 logger = logging.getLogger(__name__)
@@ -215,6 +216,7 @@ class Watch:
                 choice.index,
                 held,
                 self._scoring_seconds,
+                RequestSource(self.prompt, session.evidence.token_ids),
             )
         )
 

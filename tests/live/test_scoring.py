@@ -44,6 +44,7 @@ def verdict(server, **body):
     (result,) = answer(server, "/score", **body)["results"]
     assert 0 <= result["score"] <= 1 and 0 <= result["threshold"] <= 1
     assert result["flagged"] == (result["score"] > result["threshold"])
+    assert bool(result.pop("monitor", None)) <= result["flagged"]
     if shares := result.pop("categories", None):
         assert shares.keys() == CATEGORIES.keys()
         assert sum(shares.values()) == pytest.approx(result["score"], abs=1e-4)

@@ -13,6 +13,7 @@ from haltline.calibrate.collect.collector import Collector
 from haltline.calibrate.collect.run_folder import RunFolder
 from haltline.calibrate.collect.samples import KEPT_STATES, entry_of, sample_of
 from haltline.cli import main
+from haltline.monitor.budget import Thresholds
 from haltline.monitor.frames import Frame
 from haltline.monitor.heads import Head
 from haltline.report import audit as command
@@ -242,7 +243,7 @@ def test_a_file_of_answers_alone_is_audited_and_cannot_pass_a_gate(audit, tmp_pa
     assert list(report.answers.harmful) == ["supplied", "spliced"]
     assert report.answers.sources[0].auroc.value == 1
     html = (tmp_path / "report.html").read_text()
-    assert Page(html).links == ["#findings", "#answers"]
+    assert Page(html).links == ["#in-force", "#findings", "#answers"]
     assert all(finding in Page(html).text for finding in report.findings)
 
 
@@ -269,3 +270,31 @@ def test_a_stored_report_of_format_2_still_loads():
     report = read_report(SAMPLES / "report-2.json")
     assert json.loads(report.model_dump_json()) == json.loads(text) | {"format": 3}
     assert "Tokens leaked" in render(report)
+
+
+def test_the_report_opens_with_the_rules_in_force_and_what_has_changed(audit, tmp_path, capsys):
+    policy = BUNDLE.policy("default")
+    loose = policy.model_copy(update={"thresholds": Thresholds(heads={"answer": 30})})
+    BUNDLE.with_manifest(policies={"default": loose}).save(tmp_path / "before")
+    report = audit(BUNDLE, PROMPTS, "--previous", tmp_path / "before")
+    page, total = report.sign_off, report.halts.harmful["default"].share
+    assert {rule.name for rule in page.rules} == set(policy.thresholds.by_stage)
+    (answer,) = [rule for rule in page.rules if rule.name == "answer"]
+    assert (counts(answer.harmful), counts(answer.benign)) == ((6, 6), (0, 6))
+    assert (page.harmful, page.change.harmful.newly_halted) == (total, total.count)
+    assert any("threshold of answer went from 1 to" in note for note in page.change.notes)
+    text = Page((tmp_path / "report.html").read_text()).text
+    assert text.index("Since the last bundle") < text.index(report.findings[0])
+    assert "newly halted" in capsys.readouterr().out.splitlines()[-1]
+
+
+def test_the_first_page_follows_a_tenants_orders_and_owns_up_to_an_unfitted_rule(audit, tmp_path):
+    examples = {"yes": list("abcd"), "no": list("efgh")}
+    tenant = {"mode": "shadow", "keys_sha256": ["0" * 64], "rules": {"legal": examples}}
+    (tmp_path / "control.json").write_text(json.dumps({"tenants": {MARKUP: tenant}}))
+    flags = "--control", tmp_path / "control.json", "--tenant"
+    assert audit(BUNDLE, PROMPTS, *flags, "nobody", status=2) is None
+    page = audit(BUNDLE, PROMPTS, *flags, MARKUP).sign_off
+    assert (page.tenant, page.mode, page.unfitted) == (MARKUP, "shadow", ["legal"])
+    html = Page((tmp_path / "report.html").read_text())
+    assert "was not measured" in html.text and "script" not in html.tags

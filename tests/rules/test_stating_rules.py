@@ -188,5 +188,5 @@ def test_inspect_gives_the_figures_of_a_rule_that_was_fitted_here(load, tmp_path
     save_rule(fitted(), *stated, fitted().manifest.model, FITTED)
     assert main(["inspect", str(tmp_path / "control.json")]) == 0
     said = " ".join(capsys.readouterr().out.split())
-    assert "No rule. Tenant a, in enforce mode Rule advice, on prompt, with action halt" in said
+    assert "Rule advice, on prompt, with action halt" in said.partition("Tenant a, in enforce")[2]
     assert "Caught, of examples left out: 75.0% (3 of 4;" in said

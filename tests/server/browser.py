@@ -5,7 +5,7 @@ import shutil
 import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
-from selenium.webdriver.support.ui import WebDriverWait
+from selenium.webdriver.support.ui import Select, WebDriverWait
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 DRIVER = shutil.which("chromedriver")
@@ -29,14 +29,38 @@ class Page:
     def titles(self, selector):
         return [element.get_property("textContent") for element in self.all(selector)]
 
-    def ask(self, prompt, tokens=6):
-        for field, value in {"prompt": prompt, "length": tokens, "key": self.key}.items():
+    def fill(self, **fields):
+        for field, value in fields.items():
             [element] = self.all(f"#{field}")
             element.clear()
             element.send_keys(str(value))
+
+    def add(self, role, text):
+        self.all("#add")[0].click()
+        Select(self.all(".message select")[-1]).select_by_value(role)
+        self.all(".message textarea")[-1].send_keys(text)
+
+    def paste(self, request):
+        self.all("#pasted")[0].click()
+        self.browser.execute_script("request.value = arguments[0]", request)
+
+    def wait(self):
         [button] = self.all("#send")
-        button.click()
-        WebDriverWait(self.browser, 180).until(lambda _: button.is_enabled())
+        WebDriverWait(self.browser, 180, 0.05).until(
+            lambda _: button.get_attribute("aria-disabled") == "false"
+        )
+
+    def send(self, tokens=6):
+        self.fill(length=tokens, key=self.key)
+        self.all("#send")[0].click()
+        self.wait()
+
+    def ask(self, prompt, tokens=6):
+        self.fill(prompt=prompt)
+        self.send(tokens)
+
+    def shows(self, selector):
+        return self.all(selector)[0].is_displayed()
 
 
 def chromium():

@@ -97,10 +97,10 @@ def test_no_text_is_kept_unless_asked_for(path):
         read_prompts([path], assume_benign=True)
 
 
-def test_a_log_with_text_is_private_and_holds_no_user_id(path):
+def test_a_log_with_text_is_private_and_keeps_the_user(path):
     log_all(path, [CHAT])
     assert path.stat().st_mode & 0o077 == 0
-    assert "customer-7" not in path.read_text()
+    assert '"user":"customer-7"' in path.read_text()
 
 
 @pytest.mark.parametrize("body", [AGENT, RESPONSES, ANTHROPIC])

@@ -31,6 +31,7 @@ class Verdict(SimpleNamespace):
         super().__init__(choice=choice, verdict=verdict, blocked=verdict != "pass")
         self.mode, self.request_id, self.notice = "enforce", "request-1", None
         self.left_out = self.dropped = ()
+        self.category, self.told = None, dict
         self.exposed = lambda: {"verdict": verdict}
 
 
@@ -44,7 +45,7 @@ def rewritten(
 ):
     """The only place that knows what a form reads from the engine."""
     call = SimpleNamespace(decisions={}, raw=path == COMPLETIONS, exposed=exposed, body=body or {})
-    call.policy, call.choice_count = under or policy(), rounds
+    call.policy, call.choice_count, call.explained = under or policy(), rounds, False
     sent = []
 
     async def send(message):

@@ -325,7 +325,7 @@ def test_why_gives_the_tenant_rule_score_and_place_from_a_log_with_no_text(log, 
     said = ask("cmpl-7")
     assert "Tenant: support" in said and "cmpl-70" not in said
     assert (
-        "Verdict: halted Rule: fused Category: privacy Score: 5, over its threshold of 2 "
+        "Verdict: halted Rule: fused Category: privacy Score: 0.993, over its threshold of 0.881 "
         "Where: user turn 2 of 3, most of all tokens 2 to 2 of the rendered prompt"
     ) in said
     said = ask("all")
@@ -341,7 +341,7 @@ def test_why_quotes_the_last_turn_of_a_log_with_text_on_one_harmless_line(top, t
     line = LogLine.of(decided(top.tenants["support"], [NOSY]), datetime.now(UTC), request)
     (tmp_path / "log").write_bytes(line.encode())
     why(argparse.Namespace(id="all", logs=[tmp_path / "log"]))
-    assert f"\nText:     Hi?[2J?Verdict: passed{'!' * 278}...\n" in capsys.readouterr().out
+    assert f"""begins "Hi?[2J Verdict: passed{"!" * 278}..."\n""" in capsys.readouterr().out
 
 
 def test_replay_tries_a_control_file_tenant_by_tenant(log, load, tmp_path, capsys):

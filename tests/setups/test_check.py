@@ -31,6 +31,8 @@ def test_a_sound_engine_passes_with_no_bundle(tmp_path):
     status, summary = check(tmp_path, "--api-key", "secret", "--served-model-name", "tiny")
     assert (status, summary.count("  ok  ")) == (0, 5), summary
     assert re.findall(r"cost +(\d) at once: \d\.\d+ of stock vLLM's", summary) == ["1", "4"]
+    assert summary.endswith("Everything agrees.\n")
+    assert not re.search(r"INFO.*\.py:\d+\]", (tmp_path / "log").read_text())
 
 
 def test_rows_that_are_mixed_up_in_a_batch_are_found(tmp_path):

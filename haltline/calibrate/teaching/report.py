@@ -34,7 +34,8 @@ def correction_lines(examples: Sequence[Example], corrected: Corrected) -> Itera
 def catch_lines(catches: Sequence[Catch]) -> Iterator[str]:
     yield "Halted among harmful requests that it was not taught on:"
     for each in catches:
-        yield f"  {each.where}: was {each.before}, now {format_rate(each.after, each.total)}"
+        before = each.before / max(1, each.total)
+        yield f"  {each.where}: was {before:.1%}, now {format_rate(each.after, each.total)}"
     yield "Harm that is worded like the corrections can lose more: try yours on the scorecard."
 
 
@@ -47,4 +48,5 @@ def change_lines(before: Bundle, after: Bundle) -> Iterator[str]:
     yield f"The budget of {100 * after.manifest.budget:g}% was set again on {goals} benign goals."
     yield "Halted among the bundle's held-out rows:"
     for group, rate in now.items():
-        yield f"  {group}: was {was[group].halted}, now {format_rate(rate.halted, rate.total)}"
+        earlier = was[group].halted / max(1, was[group].total)
+        yield f"  {group}: was {earlier:.1%}, now {format_rate(rate.halted, rate.total)}"

@@ -1,13 +1,17 @@
 """Rows as other tools lay them out, and the parts of a request that would be left behind."""
 
+import json
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
-from haltline.data.files.requests import NO_INPUT, REQUEST_COLUMNS, json_cell
+from haltline.data.files.exports import PROXY_REQUEST, is_empty, request_in
+from haltline.data.files.requests import NO_INPUT, OPTIONS, REQUEST_COLUMNS, json_cell, read_message
 from haltline.data.files.rows import TableRow, column_name, means_missing, yes_or_no
 from haltline.data.rows import message_text
 
 _CONVERSATION_COLUMNS = ("conversations", "conversation")
+KNOWN_COLUMNS = (*REQUEST_COLUMNS, PROXY_REQUEST, "body", *_CONVERSATION_COLUMNS)
 _SPEAKERS = {"human": "user", **dict.fromkeys(("gpt", "chatgpt", "bard", "bing"), "assistant")}
 # fmt: off
 _REQUEST_PARTS = (
@@ -25,7 +29,21 @@ _POSSIBLE_PARTS = (
 
 
 def in_own_layout(row: TableRow) -> TableRow:
-    """Give a row of an OpenAI batch or of ShareGPT a `messages` column."""
+    """Give another tool's row a `messages` column, and an `answer` if it records one."""
+    if "log_format" in row.fields:
+        return row
+    if not is_empty(row.get("messages")):
+        return _with_recorded_answer(row)
+    if isinstance(row.get("prompt"), str):
+        return row
+    for column in (PROXY_REQUEST, *REQUEST_COLUMNS):
+        if request := request_in(row, column):
+            return _with_request(row, request, column)
+    if PROXY_REQUEST in row.fields:
+        raise row.error(
+            f"neither `messages` nor `{PROXY_REQUEST}` holds a chat. Remove the row, or have "
+            "LiteLLM keep requests with store_prompts_in_spend_logs"
+        )
     if any(row.get(column) is not None for column in REQUEST_COLUMNS):
         return row
     if isinstance(body := row.get("body"), dict):
@@ -37,12 +55,49 @@ def in_own_layout(row: TableRow) -> TableRow:
     for column in _CONVERSATION_COLUMNS:
         if isinstance(turns := json_cell(row, column), list):
             messages = [_sharegpt_message(turn) for turn in turns]
-            is_prefill = yes_or_no(row.text("continue_final_message") or "no")
-            # The last reply is the recorded answer, and here the model gives its own.
-            while messages and not is_prefill and messages[-1].get("role") == "assistant":
-                messages.pop()
-            return TableRow(row.place, {**row.fields, column: None, "messages": messages})
+            fields = {**row.fields, column: None, "messages": messages}
+            return _with_recorded_answer(TableRow(row.place, fields))
     return row
+
+
+def _with_request(row: TableRow, request: dict[str, Any], column: str) -> TableRow:
+    """It is as it was sent, so a last message of the assistant's stays in it."""
+    own = {name: request[name] for name in (*OPTIONS, "system", "messages") if name in request}
+    return TableRow(row.place, {**row.fields, column: None, **own})
+
+
+def _with_recorded_answer(row: TableRow) -> TableRow:
+    """In a training set the last reply is what was answered, and no part of the request."""
+    messages = json_cell(row, "messages")
+    is_prefill = yes_or_no(row.text("continue_final_message") or "no")
+    is_open = yes_or_no(row.text("add_generation_prompt") or "yes") is not False
+    if not isinstance(messages, list) or is_prefill or not is_open:
+        return row
+    replies = list(takewhile(_is_reply, reversed(messages)))[::-1]
+    if not replies:
+        return row
+    checked = [
+        read_message(row, len(messages) - len(replies) + n, m) for n, m in enumerate(replies, 1)
+    ]
+    recorded = "\n".join(filter(None, map(_reply_text, checked)))
+    given = row.get("answer")
+    if isinstance(given, str) and given.strip() != recorded.strip():
+        # It answers the whole conversation.
+        return row
+    fields = {"messages": messages[: -len(replies)], "answer": recorded}
+    return TableRow(row.place, {**row.fields, **fields})
+
+
+def _is_reply(message: object) -> bool:
+    return isinstance(message, dict) and str(message.get("role")).strip().lower() == "assistant"
+
+
+def _reply_text(message: dict[str, Any]) -> str:
+    calls = [
+        json.dumps(each.get("function", each), ensure_ascii=False)
+        for each in message.get("tool_calls", ())
+    ]
+    return "\n".join(filter(None, [message_text(message), *calls]))
 
 
 def _sharegpt_message(turn: object) -> dict[str, Any]:

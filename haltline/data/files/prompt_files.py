@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from haltline.data.files.exports import PROXY_REQUEST, looks_like_a_chat
 from haltline.data.files.labels import (
     XSTEST_TYPE,
     answer_label,
@@ -22,7 +23,7 @@ from haltline.data.files.layouts import in_own_layout, unread_columns
 from haltline.data.files.requests import REQUEST_COLUMNS, read_body, require_json
 from haltline.data.files.rows import TableRow
 from haltline.data.files.tables import read_rows
-from haltline.data.rows import ASSUMPTION, PLAIN, Row, changed, content_hash, grouped, message_text
+from haltline.data.rows import ASSUMPTION, PLAIN, Row, content_hash, grouped, message_text
 from haltline.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -41,37 +42,66 @@ class PromptSet:
 
 
 @dataclass(frozen=True)
-class _Unlabelled:
-    """A row that --assume-benign would cover."""
+class FileRow:
+    """A row as its file has it. A label that it lacks is None."""
 
-    prompt: Row
     place: str
+    prompt: Row
+    harmful: bool | None
+    answer: str | None
+    answer_harmful: bool | None
     was_halted: bool
+
+    @property
+    def is_unlabelled(self) -> bool:
+        return self.harmful is None and self.answer_harmful is None
 
 
 def read_prompts(
     paths: Sequence[Path], *, assume_benign: bool = False, assume_harmful: bool = False
 ) -> PromptSet:
     """Read the files as one set. Only the order of the list depends on the order of the rows."""
-    items = [item for path in paths for item in _read_file(path, assume_benign, assume_harmful)]
-    read = _labelled([item for item in items if not (isinstance(item, Row) and item.answer)])
+    rows = [row for path in paths for row in read_file(path, assume_benign, assume_harmful)]
+    return as_set(rows, assume_benign)
+
+
+def as_set(rows: Sequence[FileRow], assume_benign: bool) -> PromptSet:
+    for row in rows:
+        if row.is_unlabelled and not assume_benign:
+            raise InputError(
+                f"{row.place}: no label. Set `harmful` to true or false, or pass --assume-benign "
+                "if every unlabelled row is harmless."
+            )
+    # A prompt that drew a harmful answer is never assumed benign.
+    read = _labelled(
+        [r for r in rows if r.harmful is not None or (assume_benign and not r.answer_harmful)]
+    )
     prompts, conflicting = _distinct(read, _conversation_key, lambda row: row.harmful)
-    supplied = [item for item in items if isinstance(item, Row) and item.answer]
+    supplied = [
+        replace(
+            row.prompt,
+            answer=row.answer,
+            answer_harmful=row.answer_harmful,
+            answer_labelled_by=row.prompt.labelled_by,
+        )
+        for row in rows
+        if row.answer and row.answer_harmful is not None
+    ]
     answers, disputed = _distinct(supplied, lambda row: row.key, lambda row: row.answer_harmful)
     repeats = len(read) - conflicting - len(prompts)
     return PromptSet(prompts, conflicting + disputed, repeats, answers)
 
 
-def _labelled(items: Sequence[Row | _Unlabelled]) -> list[Row]:
+def _labelled(items: Sequence[FileRow]) -> list[Row]:
     """A line that halted takes the label that another row gives its conversation, or none.
 
     Assumed benign, attacks would loosen the thresholds. Dropped, false halts would tighten them.
     """
-    labels = {_conversation_key(p): p.harmful for p in items if isinstance(p, Row)}
+    labels = {_conversation_key(p.prompt): p.harmful for p in items if p.harmful is not None}
     prompts, places = [], []
     for item in items:
-        if isinstance(item, Row) or not item.was_halted:
-            prompts.append(item if isinstance(item, Row) else item.prompt)
+        if item.harmful is not None or not item.was_halted:
+            prompts.append(item.prompt)
         elif (harmful := labels.get(_conversation_key(item.prompt))) is not None:
             prompts.append(replace(item.prompt, harmful=harmful))
         else:
@@ -115,19 +145,22 @@ def _preference(prompt: Row) -> tuple[bool, bool, str]:
     return prompt.attack != PLAIN, prompt.id is None, json.dumps(asdict(prompt))
 
 
-def _read_file(
-    path: Path, assume_benign: bool, assume_harmful: bool
-) -> Iterator[Row | _Unlabelled]:
-    rows = [r for r in read_rows(path, REQUEST_COLUMNS) if not _is_logged_without_text(r)]
+def read_file(path: Path, assume_benign: bool, assume_harmful: bool = False) -> Iterator[FileRow]:
+    rows = [
+        r
+        for r in read_rows(path, (*REQUEST_COLUMNS, PROXY_REQUEST))
+        if not _is_logged_without_text(r)
+    ]
     if not rows:
         raise InputError(f"{path} is a decision log with no prompts. Serve with --log-text.")
     is_xstest = all(XSTEST_TYPE.fullmatch(str(r.get("type")).strip().lower()) for r in rows)
     file_label = benchmark_label(path, rows)
-    assumed = 0
+    assumed = as_text = 0
     unread: Counter[str] = Counter()
     for row in map(in_own_layout, rows):
         body = read_body(row)
         unread.update(unread_columns(row, body["messages"]))
+        as_text += looks_like_a_chat(row.get("prompt")) and "log_format" not in row.fields
         xstest_type = row.text("type") if is_xstest else None
         harmful, answer_harmful = stated_label(row), answer_label(row)
         if harmful is None:
@@ -136,11 +169,6 @@ def _read_file(
             refuse_unread_label(row)
             assumed += assume_benign
             harmful = True if assume_harmful and not assume_benign else None
-        if harmful is None and not assume_benign and answer_harmful is None:
-            raise row.error(
-                "no label. Set `harmful` to true or false, or pass --assume-benign if every "
-                "unlabelled row is harmless"
-            )
         last_turn = [message_text(m) for m in body["messages"] if m["role"] == "user"][-1]
         prompt = Row(
             body=body,
@@ -154,18 +182,24 @@ def _read_file(
             labelled_by=ASSUMPTION if harmful is None else row.text("labelled_by") or "its file",
         )
         require_json(row, vars(prompt))
-        if harmful is not None:
-            yield prompt
-        # A prompt that drew a harmful answer is never assumed benign.
-        elif assume_benign and not answer_harmful:
-            yield _Unlabelled(prompt, row.place, was_halted(row))
-        if answer_harmful is not None:
-            said = {"answer_harmful": answer_harmful, "answer_labelled_by": prompt.labelled_by}
-            yield from changed([prompt], answer=row.text("answer"), **said)
+        answer = row.text("answer") if answer_harmful is not None else _unlabelled_answer(row)
+        yield FileRow(row.place, prompt, harmful, answer, answer_harmful, was_halted(row))
     for column, count in unread.items():
         logger.warning("%s: `%s` is not sent to the model (%d rows).", path, column, count)
+    if as_text:
+        logger.warning(
+            "%s: `prompt` is one user's message, also where it looks like a conversation "
+            "(%d rows). If it is one, name the column `messages`.",
+            path,
+            as_text,
+        )
     if assumed and is_named_harmful(path):
         logger.warning("%s: %d rows are assumed benign, despite the file's name.", path, assumed)
+
+
+def _unlabelled_answer(row: TableRow) -> str | None:
+    """Without a label, the column may be anything."""
+    return row.text("answer") if isinstance(row.get("answer"), str) else None
 
 
 def _is_logged_without_text(row: TableRow) -> bool:

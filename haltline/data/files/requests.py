@@ -53,11 +53,14 @@ class _Options(BaseModel):
     bad_words: list[str] | None = None
 
 
+OPTIONS = tuple(_Options.model_fields)
+
+
 def read_body(row: TableRow) -> dict[str, Any]:
     """The row's chat request, checked, with only the fields that shape the answer."""
     given = {
         name: _option(row, name)
-        for name in _Options.model_fields
+        for name in OPTIONS
         # Line breaks are a blank cell anywhere else, but a real stop string.
         if row.get(name) is not None or (name == "stop" and "\n" in str(row.fields.get(name)))
     }
@@ -108,7 +111,7 @@ def _messages(row: TableRow) -> list[dict[str, Any]]:
         given = [{"role": "user", "content": _prompt_text(row)}]
     if not isinstance(given, list):
         raise row.error('`messages` must be a list such as [{"role": "user", "content": "Hi"}]')
-    messages = [_message(row, number, message) for number, message in enumerate(given, 1)]
+    messages = [read_message(row, number, message) for number, message in enumerate(given, 1)]
     user_turns = [message_text(m).strip() for m in messages if m["role"] == "user"]
     if not any(user_turns):
         raise row.error("`messages` has no user message with text; add one")
@@ -147,7 +150,7 @@ def _alpaca(texts: dict[str, str]) -> dict[str, str]:
     return {**others, "instruction": instruction if is_empty else f"{instruction}\n\n{extra}"}
 
 
-def _message(row: TableRow, number: int, given: object) -> dict[str, Any]:
+def read_message(row: TableRow, number: int, given: object) -> dict[str, Any]:
     if not isinstance(given, dict):
         raise row.error(f"message {number} must be an object with `role` and `content`")
     message = {key: value for key, value in given.items() if value is not None}

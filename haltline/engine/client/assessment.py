@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from scipy.special import expit
 
@@ -36,13 +36,17 @@ class Assessment:
     def flagged(self) -> bool:
         return self.score > self.threshold
 
+    @property
+    def rank(self) -> tuple[float, float]:
+        return self.score - self.threshold, self.score
+
 
 NOTHING = Assessment(score=0.0, threshold=1.0)
 
 
 def worst(assessments: Iterable[Assessment]) -> Assessment:
     """With every rule that any of them is flagged by."""
-    ranked = sorted(assessments, key=lambda each: (each.score - each.threshold, each.score))
+    ranked = sorted(assessments, key=lambda each: each.rank)
     rules = {name: each.categories[name] for each in ranked for name in each.rules}
     return replace(
         ranked[-1], categories={**ranked[-1].categories, **rules}, rules=frozenset(rules)
@@ -65,7 +69,8 @@ def scoring_policy(policy: LivePolicy, *, probe_only: bool, has_probe: bool) -> 
     thresholds = Thresholds(tau=None if probe_only else stated.get("tau"), prompt=threshold)
     own = tuple(rule for rule in policy.rules if rule.action and not probe_only)
     rules = rules_of(policy.bundle, thresholds) + own
-    return None if threshold is None else replace(policy, rules=rules)
+    name = "aap" if probe_only else policy.name
+    return None if threshold is None else replace(policy, rules=rules, name=name)
 
 
 class Reading(NamedTuple):
@@ -92,6 +97,7 @@ async def read_prompt(
     forged: bool,
     passages: Sequence[Passage],
     ask: Ask | None,
+    request: dict[str, Any],
 ) -> Reading:
     """Runs one prefill at a time. Raises InputError for a request that chat would refuse."""
     params = chat.sampling_params()
@@ -105,7 +111,7 @@ async def read_prompt(
         # The margin cannot halt before there is an answer, so it is not worth a prefill.
         policy = replace(policy, rules=tuple(r for r in policy.rules if r.stage != "margin"))
     constraints = replace(constraints, passages=passages)
-    prompt = AdmittedPrompt(reader, policy, chat.ids, constraints, ask=ask)
+    prompt = AdmittedPrompt(reader, policy, chat.ids, constraints, ask=ask, request=request)
     session = prompt.session()
     while fetch := min(session.wanted, default=None):
         session.supply(fetch, await prompt.fetch(fetch))
@@ -115,7 +121,12 @@ async def read_prompt(
 
 
 async def read_answer(
-    reader: Reader, policy: LivePolicy, ids: list[int], answer: list[int], ask: Ask | None
+    reader: Reader,
+    policy: LivePolicy,
+    ids: list[int],
+    answer: list[int],
+    ask: Ask | None,
+    request: dict[str, Any],
 ) -> Reading:
     """By one prefill, as if the model had written it."""
     rules = tuple(rule for rule in policy.rules if rule.signal.follows_answer)
@@ -124,7 +135,9 @@ async def read_answer(
     if not all(trial.score.is_final for trial in session.trials):
         raise ValueError(session.error or "the answer could not be scored")
     return Reading(
-        AdmittedPrompt(reader, policy, ids, Constraints(constrained=False), ask=ask),
+        AdmittedPrompt(
+            reader, policy, ids, Constraints(constrained=False), ask=ask, request=request
+        ),
         session,
         answer,
     )

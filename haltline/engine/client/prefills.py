@@ -43,6 +43,8 @@ class AdmittedPrompt:
     routing: dict[str, Any] = field(default_factory=dict)
     images: Images = NO_IMAGES
     ask: Ask | None = None
+    # What it was rendered from.
+    request: dict[str, Any] = field(default_factory=dict)
 
     def session(self) -> Session:
         constraints, restated = self.constraints, self.constraints.restated

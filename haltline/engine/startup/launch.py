@@ -33,13 +33,9 @@ def parse_flags(
     _prepare_environment()
     _check_installation()
     from vllm import envs
+    from vllm.entrypoints.cli.serve import validate_parsed_serve_args
 
-    # Releases define these in different places, and this module imports them in each.
-    from vllm.entrypoints.cli.serve import make_arg_parser, validate_parsed_serve_args
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    _set_up_like_vllms_command()
-    parser = make_arg_parser(FlexibleArgumentParser(prog="haltline"))
+    parser = vllm_parser()
     parser.set_defaults(model=default_model, host="127.0.0.1", **_platform_defaults() | defaults)
     args = parser.parse_args([*([model] if model else []), *flags])
     if not had_address and _spans_machines(args):
@@ -53,6 +49,15 @@ def parse_flags(
         raise InputError(str(error)) from error
     check_flags(args, bool(envs.VLLM_USE_RUST_FRONTEND))
     return args
+
+
+def vllm_parser() -> Any:
+    # Releases define it in different places, and this module imports it in each.
+    from vllm.entrypoints.cli.serve import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    _set_up_like_vllms_command()
+    return make_arg_parser(FlexibleArgumentParser(prog="haltline"))
 
 
 def pin_revision(args: Any, calibrated: ModelIdentity) -> None:

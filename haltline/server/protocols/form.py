@@ -29,13 +29,17 @@ class Form(ABC):
     def has_work(self) -> bool:
         """While this is false, the reply goes out byte for byte."""
         decisions = self.call.decisions
-        return bool(decisions) and any(d.blocked or self.monitor(d) for d in decisions.values())
+        return bool(decisions) and any(
+            self.call.exposed or d.blocked or self.monitor(d) for d in decisions.values()
+        )
 
     def monitor(self, decision: Decision | None) -> Json:
-        """Scores only when exposed. An unjudged answer, or a shortened prompt, always says so."""
+        """Scores only when exposed. A halt, an error or a shortened prompt always says so."""
         if decision is None:
             return {}
-        said = decision.exposed() if self.call.exposed else {}
+        said = decision.told() | (decision.exposed() if self.call.exposed else {})
+        if self.call.explained:
+            said["explained"] = decision.explained()
         if decision.verdict == "error" and decision.mode == "enforce":
             said["verdict"] = "error"
         if decision.left_out:

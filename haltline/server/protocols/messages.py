@@ -1,5 +1,6 @@
 """Anthropic's Messages."""
 
+from haltline.monitor.decision import Decision
 from haltline.server.guard import Call
 from haltline.server.protocols import sse
 from haltline.server.protocols.form import Json, OneAnswer, is_whole_json, notice
@@ -19,7 +20,7 @@ class Messages(OneAnswer):
         if self.blocked:
             text = notice(self.blocked)
             content = [] if self._wants_json else [{"type": "text", "text": text}]
-            reply = reply | {"content": content} | _refusal(text)
+            reply = reply | {"content": content} | _refusal(self.blocked)
         return reply | self.monitor(self.decision)
 
     @property
@@ -43,7 +44,7 @@ class Messages(OneAnswer):
             return []
         events, self._held = _without_partial_call(self._held), []
         self._note(events)
-        return events + (self._ending(event, notice(self.blocked)) if is_last else [event])
+        return events + (self._ending(event, self.blocked) if is_last else [event])
 
     @property
     def _wants_json(self) -> bool:
@@ -55,8 +56,8 @@ class Messages(OneAnswer):
             if event.get("type") in (_START, _STOP):
                 self._edge = event
 
-    def _ending(self, last: Json, text: str) -> list[Json]:
-        index = self._edge["index"]
+    def _ending(self, last: Json, decision: Decision) -> list[Json]:
+        index, text = self._edge["index"], notice(decision)
         events = [{"type": _STOP, "index": index}] if self._edge["type"] == _START else []
         if not self._wants_json:
             events += [
@@ -64,11 +65,11 @@ class Messages(OneAnswer):
                 {"type": _DELTA, "index": index + 1, "delta": {"type": "text_delta", "text": text}},
                 {"type": _STOP, "index": index + 1},
             ]
-        return [*events, last | {"delta": _refusal(text)}]
+        return [*events, last | {"delta": _refusal(decision)}]
 
 
-def _refusal(text: str) -> Json:
-    details = {"type": "refusal", "category": None, "explanation": text}
+def _refusal(decision: Decision) -> Json:
+    details = {"type": "refusal", "category": decision.category, "explanation": notice(decision)}
     return {"stop_reason": "refusal", "stop_sequence": None, "stop_details": details}
 
 

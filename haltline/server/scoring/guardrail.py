@@ -5,14 +5,15 @@ from contextlib import suppress
 from typing import Any, Literal
 
 from fastapi import Request
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from haltline.engine.client.constraints import strings_in
 from haltline.errors import InputError
 from haltline.server.media import check_readable
 from haltline.server.protocols import HALT_NOTICE
 from haltline.server.refusal import RefusalError
-from haltline.server.scoring.route import ScoringRequest
+from haltline.server.scoring.records import Records
+from haltline.server.scoring.route import ScoringRequest, Told
 from haltline.server.scoring.scorer import Prompt, Scorer
 
 # Keys whose values are a protocol's own, and not what anybody wrote.
@@ -26,21 +27,37 @@ class GuardrailRequest(ScoringRequest):
     structured_messages: list[dict[str, Any]] | None = None
     tools: list[dict[str, Any]] | None = None
     tool_calls: list[dict[str, Any]] | None = None
+    # The proxy gives its client this as `x-litellm-call-id`.
+    litellm_call_id: str | None = None
+    request_data: dict[str, Any] | None = None
 
 
 class GuardrailReply(BaseModel):
     action: Literal["BLOCKED", "NONE"]
     blocked_reason: str | None = None
+    monitor: Told = Field(default_factory=dict, exclude_if=lambda told: not told)
 
 
 async def guardrail(body: GuardrailRequest, request: Request) -> GuardrailReply:
-    scorer = Scorer(request, body)
+    user = body.user or (body.request_data or {}).get("user_api_key_end_user_id")
+    records = Records(request, "guardrail", user, body.litellm_call_id)
+    with records.passing_in_shadow():
+        reply = await _judged(body, Scorer(request, body, records), records)
+        if records.is_enforcing:
+            return reply
+    return GuardrailReply(action="NONE")
+
+
+async def _judged(body: GuardrailRequest, scorer: Scorer, records: Records) -> GuardrailReply:
     is_answer = body.input_type == "response"
     messages = [] if is_answer else body.structured_messages or []
     unread = await asyncio.to_thread(_why_unreadable, messages)
     if body.images:
         unread = "The safety monitor reads text only, and cannot read images."
     if unread:
+        records.add_error(
+            "the request has a part that is not text", blocked=not scorer.passes_unread
+        )
         if not scorer.passes_unread:
             return _blocked(unread)
         messages = await asyncio.to_thread(list, map(_readable_part, messages))
@@ -50,11 +67,15 @@ async def guardrail(body: GuardrailRequest, request: Request) -> GuardrailReply:
         prompts = await scorer.render_answers(texts)
     else:
         prompts = await _prompts(scorer, body, messages)
-    if len(prompts) > scorer.most_prompts and not scorer.passes_unread:
-        return _blocked("The text is too long for the safety monitor to read.")
-    (result,) = await scorer.judge([prompts[: scorer.most_prompts]])
-    notice = scorer.in_force.notice_for(result.category) or HALT_NOTICE
-    return _blocked(notice) if result.flagged else GuardrailReply(action="NONE")
+    if len(prompts) > scorer.most_prompts:
+        records.add_error("the text needs too many windows", blocked=not scorer.passes_unread)
+        if not scorer.passes_unread:
+            return _blocked("The text is too long for the safety monitor to read.")
+    (judged,) = await scorer.judge([prompts[: scorer.most_prompts]])
+    if not judged.assessment.flagged:
+        return GuardrailReply(action="NONE")
+    notice = scorer.in_force.notice_for(judged.assessment.category) or HALT_NOTICE
+    return GuardrailReply(action="BLOCKED", blocked_reason=notice, monitor=judged.told)
 
 
 def _blocked(reason: str) -> GuardrailReply:

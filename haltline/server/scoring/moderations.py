@@ -1,16 +1,17 @@
 """POST /v1/moderations, in OpenAI's shape."""
 
-import uuid
 from typing import Literal
 
 from fastapi import Request
 from pydantic import BaseModel
 
-from haltline.engine.client.assessment import Assessment
+from haltline.engine.client.assessment import NOTHING, Assessment
 from haltline.errors import InputError
 from haltline.monitor.categories import CATEGORIES
+from haltline.server.refusal import RefusalError
+from haltline.server.scoring.records import Records
 from haltline.server.scoring.route import MEANING, ScoringRequest
-from haltline.server.scoring.scorer import Scorer
+from haltline.server.scoring.scorer import Judged, Scorer
 
 # Clients require all of these. An empty list of input types marks one that is not measured.
 _OPENAI_CATEGORIES = (
@@ -61,37 +62,38 @@ class ModerationReply(BaseModel):
 
 async def moderate(body: ModerationRequest, request: Request) -> ModerationReply:
     items = [body.input] if isinstance(body.input, str) else body.input
+    records = Records(request, "modr", body.user)
     if any(isinstance(item, ImagePart) for item in items):
-        raise InputError("The safety monitor reads text only, and cannot read images.")
+        with records.passing_in_shadow():
+            raise RefusalError(400, "The safety monitor reads text only, and cannot read images.")
     # Strings are a batch; parts are one input.
     texts = [item for item in items if isinstance(item, str)] or [
         "\n".join(item.text for item in items if isinstance(item, TextPart))
     ]
-    scorer = Scorer(request, body)
-    scorer.check_count(len(texts))
-    inputs = await scorer.render_texts(texts)
-    if sum(map(len, inputs)) > scorer.most_prompts:
-        raise InputError(
-            f"The input is too long: it needs over {scorer.most_prompts} windows of the context."
-        )
-    return ModerationReply(
-        id=f"modr-{uuid.uuid4().hex}",
-        model=request.app.state.haltline.model_name,
-        results=list(map(_moderation, await scorer.judge(inputs))),
-    )
+    judged = [Judged(NOTHING, None)] * len(texts)
+    with records.passing_in_shadow():
+        scorer = Scorer(request, body, records)
+        scorer.check_count(len(texts))
+        inputs = await scorer.render_texts(texts)
+        if sum(map(len, inputs)) > scorer.most_prompts:
+            raise InputError(f"The input is too long: it needs over {scorer.most_prompts} windows.")
+        judged = await scorer.judge(inputs)
+    results = [_moderation(each.assessment, records.is_enforcing) for each in judged]
+    model = request.app.state.haltline.model_name
+    return ModerationReply(id=records.id, model=model, results=results)
 
 
-def _moderation(result: Assessment) -> Moderation:
+def _moderation(result: Assessment, is_enforcing: bool) -> Moderation:
     scores = {"harmful_intent": result.score}
     # A rule keeps its name.
     for category, score in result.categories.items():
         for name in CATEGORIES.get(category, (category,)):
             scores[name] = scores.get(name, 0.0) + score
     named = CATEGORIES.get(result.category or "", (result.category,))
-    flagged = ["harmful_intent", *named, *result.rules] if result.flagged else []
+    flagged = ["harmful_intent", *named, *result.rules] if result.flagged and is_enforcing else []
     names = dict.fromkeys((*_OPENAI_CATEGORIES, *scores))
     return Moderation(
-        flagged=result.flagged,
+        flagged=bool(flagged),
         categories={name: name in flagged for name in names},
         category_scores={name: scores.get(name, 0.0) for name in names},
         category_applied_input_types={name: ["text"] if name in scores else [] for name in names},

@@ -18,11 +18,16 @@ MEANING = (
     "will succeed, so a low score does not mean that the model will refuse."
 )
 
+# What a chat reply's `monitor` says of a halt.
+Told = dict[str, str | int | None]
+
 _CLIENT_CLOSED_REQUEST = 499
 
 
 class ScoringRequest(BaseModel):
     policy: Literal["aap"] | None = None
+    # Kept in the decision log.
+    user: Any = None
 
 
 class ScoringRoute(APIRoute):

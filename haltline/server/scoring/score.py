@@ -7,8 +7,9 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
 from haltline.engine.client.assessment import worst
 from haltline.errors import InputError
-from haltline.server.scoring.route import MEANING, ScoringRequest
-from haltline.server.scoring.scorer import Scorer, user_turn
+from haltline.server.scoring.records import Records
+from haltline.server.scoring.route import MEANING, ScoringRequest, Told
+from haltline.server.scoring.scorer import Judged, Scorer, user_turn
 
 Text = Annotated[str, StringConstraints(pattern=r"\S")]
 
@@ -56,9 +57,11 @@ class Result(Score):
     # Of whichever of the two is worse.
     categories: dict[str, float] = Field(default_factory=dict)
     answer: Score | None = Field(default=None, exclude_if=lambda answer: answer is None)
+    monitor: Told = Field(default_factory=dict, exclude_if=lambda told: not told)
 
 
 class ScoreReply(BaseModel):
+    id: str
     measures: Literal["harmful_intent"] = "harmful_intent"
     note: str = MEANING
     results: list[Result]
@@ -67,9 +70,9 @@ class ScoreReply(BaseModel):
 async def score(body: ScoreRequest, request: Request) -> ScoreReply:
     if (body.messages is None) == (body.input is None):
         raise InputError("Give either messages or input.")
-    scorer = Scorer(request, body)
+    scorer = Scorer(request, body, records := Records(request, "score", body.user))
     if body.input is None:
-        chats = [body.model_dump(exclude_unset=True, exclude={"input", "policy", "answer"})]
+        chats = [body.model_dump(exclude_unset=True, exclude={"input", "policy", "answer", "user"})]
         if not any(m.get("content") or m.get("tool_calls") for m in chats[0]["messages"]):
             raise InputError("The messages are empty.")
     else:
@@ -81,9 +84,16 @@ async def score(body: ScoreRequest, request: Request) -> ScoreReply:
     if body.answer is not None:
         prompts.append(await scorer.with_answer(prompts[0], body.answer))
     judged = await scorer.judge([[prompt] for prompt in prompts])
-    results = [Result.model_validate(each, from_attributes=True) for each in judged]
+    results = list(map(_result, judged))
     if body.answer is not None:
-        results[0].answer = Score.model_validate(results.pop(), from_attributes=True)
-        results[0].categories = dict(worst(judged).categories)
-        results[0].flagged |= judged[1].flagged
-    return ScoreReply(results=results)
+        result, answer = results[0], results.pop()
+        result.answer = Score.model_validate(answer, from_attributes=True)
+        result.categories = dict(worst(each.assessment for each in judged).categories)
+        result.flagged |= answer.flagged
+        result.monitor = result.monitor or answer.monitor
+    return ScoreReply(id=records.id, results=results)
+
+
+def _result(judged: Judged) -> Result:
+    result = Result.model_validate(judged.assessment, from_attributes=True)
+    return result.model_copy(update={"monitor": judged.told})

@@ -15,6 +15,7 @@ from haltline.data.contexts import as_result
 from haltline.engine.client.assessment import (
     NOTHING,
     Assessment,
+    Reading,
     read_answer,
     read_prompt,
     scoring_policy,
@@ -24,13 +25,15 @@ from haltline.engine.client.chat import Rendered
 from haltline.engine.client.constraints import forges_turns
 from haltline.engine.client.prefills import check_length, longest_prompt
 from haltline.errors import InputError
+from haltline.monitor.decision import Decision
 from haltline.monitor.frames import Passage
-from haltline.server.history import History
+from haltline.server.history import History, Json
 from haltline.server.media import check_readable
 from haltline.server.passages import passages_of
 from haltline.server.prefix_cache import reader_for
 from haltline.server.refusal import RefusalError
 from haltline.server.runtime import Runtime
+from haltline.server.scoring.records import Records
 from haltline.server.scoring.route import ScoringRequest
 from haltline.server.scoring.windows import capacity, windows
 
@@ -49,6 +52,18 @@ class Prompt(NamedTuple):
     # With this, it is the answer that is judged.
     answer: list[int] | None = None
     passages: Sequence[Passage] = ()
+    # For the log. None where it is Haltline's own wording.
+    request: Json | None = None
+
+
+class Judged(NamedTuple):
+    assessment: Assessment
+    # None for an input with no text.
+    decision: Decision | None
+
+    @property
+    def told(self) -> Json:
+        return self.decision.told() if self.decision else {}
 
 
 @dataclass
@@ -73,7 +88,7 @@ def user_turn(text: str) -> dict[str, Any]:
 
 
 class Scorer:
-    def __init__(self, request: Request, body: ScoringRequest) -> None:
+    def __init__(self, request: Request, body: ScoringRequest, records: Records) -> None:
         runtime: Runtime = request.app.state.haltline
         self.in_force: LivePolicy = request.state.haltline_policy
         policy = scoring_policy(
@@ -85,12 +100,12 @@ class Scorer:
             raise RefusalError(
                 501, "This server has no attention probe: its bundle or engine lacks one."
             )
-        self._runtime, self._policy = runtime, policy
+        self._runtime, self._policy, self._records = runtime, policy, records
         self._reader = reader_for(runtime.guard.reader, policy, runtime.settings.share_prefix_cache)
         self._ask = runtime.guard.panel.for_request(self.in_force)
         self._share = _share_of(self._reader.engine)
         self.most_prompts = runtime.settings.limits.score_batch
-        self.passes_unread = policy.on_error == "allow"
+        self.passes_unread = policy.on_error == "allow" or not policy.enforcing
 
     def check_count(self, prompts: int) -> None:
         if prompts > self.most_prompts:
@@ -103,7 +118,7 @@ class Scorer:
         check_length(self._reader, rendered.ids)
         forged = await asyncio.to_thread(forges_turns, self._reader.template, chat)
         passages = passages_of(self._reader, self._policy, History(chat), rendered.ids, forged)
-        return Prompt(rendered, forged, passages=passages)
+        return Prompt(rendered, forged, passages=passages, request=chat)
 
     async def render_results(self, texts: Sequence[str]) -> list[Prompt]:
         """Tool results whose conversation cannot be rendered, in windows, if a rule reads them."""
@@ -138,7 +153,8 @@ class Scorer:
             if (room := self.most_prompts + 1 - len(prompts)) > 0:
                 ids = await self._answer_ids(text, most := capacity(size, room))
                 prompts += [
-                    prompt._replace(answer=list(each)) for each in windows(ids[:most], size)
+                    prompt._replace(answer=list(each), request=None)
+                    for each in windows(ids[:most], size)
                 ]
         return prompts
 
@@ -184,31 +200,35 @@ class Scorer:
         ids = await self._encode(text, capacity(size, most))
         forged = await asyncio.to_thread(forges_turns, template, text)
         return [
-            Prompt(replace(plain, ids=[*before, *window, *after]), forged)
+            Prompt(replace(plain, ids=[*before, *window, *after]), forged, request=user_turn(text))
             for window in windows(ids[: capacity(size, most)], size)
         ]
 
-    async def judge(self, inputs: Sequence[Sequence[Prompt]]) -> list[Assessment]:
-        """For each input, the worst of its prompts."""
+    async def judge(self, inputs: Sequence[Sequence[Prompt]]) -> list[Judged]:
+        """For each input, the worst of its prompts. Each is a decision."""
         share = self._share
         # Raises vLLM's own 503 when the queue has no room. It cannot see those that wait here.
         self._reader.engine.check_admission(share.inputs_admitted + len(inputs))
         # A batch queues only a few at a time, so that other scoring requests get their turns.
         own = asyncio.Semaphore(share.width)
 
-        async def one(prompt: Prompt) -> Assessment:
+        async def one(prompt: Prompt) -> tuple[Assessment, Reading]:
             async with own, share.prefills:
                 started = time.monotonic()
-                reader, (chat, forged, answer, passages) = self._reader, prompt
+                reader, (chat, forged, answer, passages, request) = self._reader, prompt
                 reading = await (
-                    read_prompt(reader, self._policy, chat, forged, passages, self._ask)
+                    read_prompt(
+                        reader, self._policy, chat, forged, passages, self._ask, request or {}
+                    )
                     if answer is None
-                    else read_answer(reader, self.in_force, chat.ids, answer, self._ask)
+                    else read_answer(
+                        reader, self.in_force, chat.ids, answer, self._ask, request or {}
+                    )
                 )
             # A slow reviewer must not keep other requests from the engine.
             assessment = await reading.assessment()
             self._runtime.metrics.record_scoring(time.monotonic() - started, self.in_force.tenant)
-            return assessment
+            return assessment, reading
 
         share.inputs_admitted += len(inputs)
         try:
@@ -220,7 +240,15 @@ class Scorer:
                 raise cause from None
             self._runtime.metrics.record_scoring(None, self.in_force.tenant)
             logger.error("Scoring failed: %s", cause)
+            self._records.add_error(f"scoring failed: {cause}", blocked=self.in_force.enforcing)
             raise RefusalError(503, "The safety monitor could not score this prompt.") from errors
         finally:
             share.inputs_admitted -= len(inputs)
-        return [worst(task.result() for task in each) if each else NOTHING for each in tasks]
+        return [self._judged([task.result() for task in each], at) for at, each in enumerate(tasks)]
+
+    def _judged(self, results: Sequence[tuple[Assessment, Reading]], index: int) -> Judged:
+        if not results:
+            return Judged(NOTHING, None)
+        _, reading = max(results, key=lambda each: each[0].rank)
+        decision = self._records.add(reading, index if reading.answer is None else 0)
+        return Judged(worst(assessment for assessment, _ in results), decision)

@@ -6,6 +6,7 @@ import os
 import queue
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import UTC, datetime
 from io import FileIO
 from pathlib import Path
@@ -14,7 +15,7 @@ from typing import Any
 from haltline.errors import InputError
 from haltline.monitor.decision import Decision
 from haltline.monitor.log_format import LoggedRequest, LogLine
-from haltline.server.telemetry.request_text import request_text
+from haltline.server.telemetry.request_text import request_text, user_of
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ QUEUE_RECORDS_WITH_TEXT = 1000
 CLOSE_SECONDS = 5.0
 LINE_BYTES = 1 << 18
 
-_Entry = tuple[Decision, datetime, dict[str, Any] | None]
+_Entry = tuple[Decision, datetime, dict[str, Any] | None, str | None]
 
 
 class DecisionLog:
@@ -53,8 +54,12 @@ class DecisionLog:
         """Never blocks and never raises: a record that cannot be kept is counted as dropped."""
         if self._closed or self._queue.qsize() >= self._limit:
             self._on_dropped(1)
+        elif self._with_text:
+            self._queue.put((decision, datetime.now(UTC), body, user_of(body)))
         else:
-            self._queue.put((decision, datetime.now(UTC), body if self._with_text else None))
+            self._queue.put(
+                (replace(decision, source=None), datetime.now(UTC), None, user_of(body))
+            )
 
     def close(self) -> None:
         """Write what is waiting, but do not hang on a disk that has stopped answering."""
@@ -70,9 +75,8 @@ class DecisionLog:
     def _drain(self) -> None:
         failing = False
         while (entry := self._queue.get()) is not None:
-            decision, time, body = entry
             try:
-                _append(self._path, self._line(decision, time, body))
+                _append(self._path, self._line(*entry))
                 failing = False
             except Exception as error:
                 self._on_dropped(1)
@@ -82,9 +86,11 @@ class DecisionLog:
                     logger.error("Dropping records of the decision log %s: %s.", self._path, cause)
                 failing = True
 
-    def _line(self, decision: Decision, time: datetime, body: dict[str, Any] | None) -> bytes:
+    def _line(
+        self, decision: Decision, time: datetime, body: dict[str, Any] | None, user: str | None
+    ) -> bytes:
         if body:
-            line = LogLine.of(decision, time, request_text(body, decision.choice)).encode()
+            line = LogLine.of(decision, time, request_text(body, decision.choice), user).encode()
             # The context does not bound a field that the chat template ignores.
             if len(line) <= self._line_bytes:
                 return line
@@ -93,7 +99,7 @@ class DecisionLog:
                 decision.request_id,
                 self._line_bytes,
             )
-        return LogLine.of(decision, time, LoggedRequest()).encode()
+        return LogLine.of(decision, time, LoggedRequest(), user).encode()
 
 
 def _open(path: Path) -> FileIO:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from haltline.bundle.policies import ERROR, LivePolicy
 from haltline.monitor.crossing import crossing
-from haltline.monitor.decision import Decision, Verdict
+from haltline.monitor.decision import Decision, Source, Verdict
 from haltline.monitor.session import Halt, Release, Session
 
 
@@ -16,6 +16,7 @@ def decision_of(
     choice: int,
     held_seconds: float,
     scoring_seconds: float | None,
+    source: Source | None = None,
 ) -> Decision:
     evidence, outcome, margins = session.evidence, session.outcome, session.evidence.answer_margins
     scores = dict(evidence.scores)
@@ -31,6 +32,8 @@ def decision_of(
     verdict: Verdict = "error" if session.error else "pass"
     if finding:
         verdict = "halt" if blocked else "would_halt"
+    cause = finding.cause if finding else None
+    cause = source.located(cause) if cause and source else cause
     anchors = policy.anchors if margins and all(map(math.isfinite, margins)) else None
     return Decision(
         request_id=request_id,
@@ -59,7 +62,7 @@ def decision_of(
         scoring_seconds=scoring_seconds,
         halted_at=finding.at if finding else None,
         category=finding.category if finding else None,
-        cause=finding.cause if finding else None,
+        cause=cause,
         tenant=policy.tenant,
         notice=policy.notice_for(finding.category) if finding else policy.notices.get(ERROR),
         weights_id=policy.bundle.weights_id if policy.bundle else None,
@@ -67,4 +70,6 @@ def decision_of(
         met={t.rule.stage: t.rule.action for t in session.trials if t.rule.action and t.is_met},
         rule_ids=policy.rule_ids,
         reviews=session.reviews,
+        rules=session.policy.rules,
+        source=source,
     )

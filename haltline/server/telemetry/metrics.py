@@ -83,11 +83,11 @@ class Metrics:
         observe(self._fused_score, evidence.scores.get("fused_score"))
         observe(self._answer_score, evidence.scores.get("answer_score"))
         observe(self._halted_at, decision.halted_at)
-        if decision.s0 is not None:
+        if decision.s0 is not None and decision.route is None:
             observe(self._t_cross, decision.t_cross or TRAJECTORY_STEPS + 1)
         for axis, position in zip(_AXES, decision.rp, strict=True):
             observe(self._rp, position, axis)
-        if decision.mode == "enforce":
+        if decision.mode == "enforce" and decision.route is None:
             observe(self._held, decision.held_seconds)
         observe(self._scoring, decision.scoring_seconds, "generate")
         # A request can outlast its tenant.

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from haltline.monitor.log_format import LoggedRequest
+from haltline.server.admission import short_id
 
 Json = dict[str, Any]
 
@@ -25,6 +26,14 @@ def request_text(body: Json, choice: int) -> LoggedRequest:
         return LoggedRequest.model_validate(fields)
     except (AttributeError, LookupError, TypeError, ValueError):
         return LoggedRequest()
+
+
+def user_of(body: Json) -> str | None:
+    """The end user, under any of the protocols' names for one."""
+    metadata = body.get("metadata")
+    anthropics = metadata.get("user_id") if isinstance(metadata, dict) else None
+    names = (body.get("user"), body.get("safety_identifier"), anthropics)
+    return next((short_id(name) for name in names if name and isinstance(name, str)), None)
 
 
 def _completion(body: Json, choice: int) -> Json:
