@@ -35,7 +35,7 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 4}
 
 
 def step_shares(servers, args):
-    server = servers["default"]
+    server = servers["timed"]
     for requests in args.requests:
         job = partial(streams, server, some_prompts(requests), args.tokens)
         hooks, whole, tokens, batch = timed_steps(server, job)
@@ -88,17 +88,20 @@ def measure(args):
     flags = [*FLAGS, "--dtype", args.dtype]
     flags += ["--speculative-config", json.dumps(NGRAM)] * args.ngram
     stock = [*STOCK, "--model", args.model, *flags]
-    commands = {"stock": stock, "default": [*HALTLINE, "serve", args.model, *flags, *TIMED]}
+    commands = {"stock": stock, "default": [*HALTLINE, "serve", args.model, *flags]}
     if not args.ngram:
         commands["stock again"] = stock
         commands["encoder"] = [*stock, "--middleware", "benchmarks.encoder.Classifier"]
-    bundles = {"default": args.bundle or shipped_bundle(args.model)}
-    with ExitStack() as stack:
-        servers = start_servers(stack, args.model, commands, bundles)
-        policy = servers["default"].bundle.policy("default")
-        yield "stages", "default", ", ".join(policy.thresholds.by_stage)
-        for part in args.only or (["throughput"] if args.ngram else PARTS):
-            yield from PARTS[part](servers, args)
+    bundles = dict.fromkeys(("default", "timed"), args.bundle or shipped_bundle(args.model))
+    parts = args.only or (["throughput"] if args.ngram else PARTS)
+    # The timer has a cost of its own, so it gets a server of its own.
+    timed = {"timed": [*commands["default"], *TIMED]}
+    for wanted, own in ((commands, ("first-token", "throughput")), (timed, ("steps",))):
+        if chosen := [part for part in own if part in parts]:
+            with ExitStack() as stack:
+                servers = start_servers(stack, args.model, wanted, bundles)
+                for part in chosen:
+                    yield from PARTS[part](servers, args)
 
 
 def main():

@@ -33,7 +33,6 @@ def quieten_vllm() -> None:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     if os.environ["VLLM_LOGGING_LEVEL"] == "ERROR":
-        os.environ.setdefault("TQDM_DISABLE", "1")
         # A stopped engine's semaphore would be reported after the result.
         os.environ.setdefault("PYTHONWARNINGS", "ignore:::multiprocessing.resource_tracker")
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

@@ -3,6 +3,7 @@
 import argparse
 import re
 from collections.abc import Iterator
+from datetime import UTC
 from pathlib import Path
 
 from haltline.data.rows import message_text
@@ -43,7 +44,8 @@ def why(args: argparse.Namespace) -> None:
 
 
 def explain(line: LogLine) -> Iterator[str]:
-    yield f"Request:  {line.request_id}, choice {line.choice}, at {line.time:%Y-%m-%d %H:%M:%S} UTC"
+    time = line.time.astimezone(UTC)
+    yield f"Request:  {line.request_id}, choice {line.choice}, at {time:%Y-%m-%d %H:%M:%S} UTC"
     if line.route:
         yield f"Route:    {line.route}{f', which judged the {line.part}' * bool(line.part)}"
     yield f"Tenant:   {line.tenant}"

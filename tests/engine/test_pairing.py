@@ -329,3 +329,14 @@ def test_unprojected_states_are_read_for_their_own_requests_alone(asked, chunk):
     for request, (prompt, raw) in zip(requests, asked, strict=True):
         read = unpack(request.reports[0].arrays)["segments"]
         assert read.tolist() == [[each] * (3 if raw else 1) for each in segments(prompt)]
+
+
+def test_an_output_that_lacks_its_requests_fails_their_reads_and_not_the_engine():
+    engine = Engine()
+    request = engine.add([1] * 5, follows=True)
+    scheduled = {"0": engine.schedule(request, 99)}
+    plan = engine.pairing.plan(engine.requests, scheduled)
+    empty = SimpleNamespace(req_ids=[], req_id_to_index={}, sampled_token_ids=[])
+    reports = engine.pairing.receive(plan, scheduled, empty, engine.requests)
+    (output,) = reports.attach([request.extend([1])])
+    assert np.isnan(output.kv_transfer_params[KEY].margins).all()

@@ -134,9 +134,13 @@ class Pairing:
             return None
         (trackers, starts), batch = self._in_flight.pop(plan.number), output.req_ids
         measured: Measurements | None = getattr(batch, "measurements", None)
+        places = output.req_id_to_index
+        if len(batch) != len(scheduled):
+            # The workers have left requests out, so nothing says whose rows are whose.
+            measured, batch, places = None, list(scheduled), dict.fromkeys(scheduled, 0)
         by_weights = {} if measured is None else measured.states
         by_weights.update({name: each.sum(0) for name, each in by_weights.items() if each.ndim > 2})
-        layout, places = measured and measured.layout, output.req_id_to_index
+        layout = measured and measured.layout
         tokens = layout.tokens if layout else list(map(scheduled.__getitem__, batch))
         ends = list(itertools.accumulate(tokens))
         for name, start in starts.items():

@@ -42,7 +42,9 @@ class StepReports:
             if name not in trackers or not trackers[name].is_unprojected:
                 self._values[name] = values = np.empty((rows.firsts[-1], states.shape[1] + 1), "f")
                 values[:, :-1] = states if rows.positions is None else states[rows.positions]
-                values[:, -1] = math.nan if measured.margins is None else measured.margins
+                values[:, -1] = (
+                    math.nan if measured.margins is None else measured.margins[: len(values)]
+                )
 
     def attach(self, outputs: list[Any]) -> list[Any]:
         """What to send in place of one API process's `outputs`."""
