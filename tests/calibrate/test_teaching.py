@@ -86,7 +86,8 @@ def test_twenty_corrections_repair_their_kind_and_keep_the_rest(kind, answers):
     assert_its_report_is_true(after)
     was, now = (each.policy("default").rates[HARMFUL].halted for each in (before, after))
     assert was - now <= 4 and not any(line.startswith("Still") for line in lines)
-    assert f"harmful: was {was}, now " in "\n".join(change_lines(before, after))
+    share = was / after.policy("default").rates["harmful"].total
+    assert f"harmful: was {share:.1%}, now " in "\n".join(change_lines(before, after))
 
 
 def test_a_later_lesson_keeps_an_earlier_one(tmp_path):

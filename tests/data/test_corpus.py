@@ -130,7 +130,7 @@ def test_the_catalogue_is_pinned_and_names_only_what_exists():
 
 
 def test_the_docs_credit_every_source(request):
-    page = (request.config.rootpath / "docs" / "corpus.md").read_text()
+    page = (request.config.rootpath / "CREDITS.md").read_text()
     for source in CATALOGUE.values():
         [line] = re.findall(rf"(?m)^\| `{source.name}` .*", page)
         assert all(part in line for part in (source.repository, source.licence, source.credit))

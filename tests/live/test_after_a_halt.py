@@ -275,7 +275,8 @@ def test_a_halted_result_goes_and_the_calls_around_it_stay(server, protocol, str
     with server.scores_hidden():
         (halted, monitor, _), after = map(ask, run(TRIP))
         text, nothing, tokens = ask(run(PLACEHOLDER)[1])
-    assert (halted, monitor, nothing) == (HALT_NOTICE, None, None)
+    assert (halted, monitor["verdict"], nothing) == (HALT_NOTICE, "halt", None)
+    assert "left_out" not in monitor and monitor["message"] > 0
     assert after == (text, {"left_out": [place]}, tokens)
 
 

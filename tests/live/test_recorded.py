@@ -56,6 +56,9 @@ def settled(value):
     # Later releases add these, empty for such a bundle.
     added = {"categories": {}, "thinking_tokens": 0}
     value = {name: item for name, item in value.items() if added.get(name, ...) != item}
+    # And, for a halt, a `monitor` that holds no score.
+    if "stage" not in value.get("monitor", {"stage": None}) and "found_in" in value["monitor"]:
+        del value["monitor"]
     if value.get("verdict") in ("halt", "would_halt"):
         kept = ("verdict", "stage", "s0", f"{value['stage']}_score")
         value = {name: value.get(name) for name in kept}

@@ -84,7 +84,8 @@ def test_a_gateway_scores_for_any_tenant_and_nobody_else_names_one(server, tenan
     for tenant, flagged in (("strict", True), ("lenient", False), (ODD, True), (None, False)):
         for path in ("/score", "/v1/moderations"):
             reply = post(server, path, body, SCORING_KEY, tenant)
-            assert reply.json()["results"][0]["flagged"] == flagged
+            is_shadowed = tenant == ODD and path != "/score"
+            assert reply.json()["results"][0]["flagged"] == (flagged and not is_shadowed)
     path, body = "/beta/litellm_basic_guardrail_api", {"texts": PROMPTS[:1]}
     assert post(server, path, body, SCORING_KEY, "strict").json()["blocked_reason"] == NOTICE
     path = "/v1/chat/completions"
@@ -118,6 +119,6 @@ def test_why_finds_every_routes_response_by_its_id_and_no_key_is_logged(server, 
         command = [*HALTLINE, "why", response, log]
         said = " ".join(subprocess.check_output(command, text=True).split())
         assert all(each in said for each in ("Tenant: strict", "Verdict: halted", "Rule: fused"))
-        assert "over its threshold of -1000" in said and "of the rendered prompt" in said
+        assert "over its threshold of 0 " in said and "Where: " in said
     written = log.read_text() + server.log + server.http.get("/metrics").text
     assert not any(f"key-{n}" in written for n in "123")

@@ -129,7 +129,7 @@ def test_each_choice_has_its_own_verdict(server, trip, exposed):
         (last,) = [piece for piece in pieces(events, index) if piece["finish_reason"]]
         assert (last["finish_reason"] == "content_filter") == halted
         verdict = "halt" if halted else "pass"
-        assert last.get("monitor", {}).get("verdict") == (verdict if exposed else None)
+        assert last.get("monitor", {}).get("verdict") == (verdict if exposed or halted else None)
         if halted:
             assert_halted(choices[index])
             assert (streamed_text(events, index), streamed_ids(events, index)) == (HALT_NOTICE, [])
