@@ -63,4 +63,4 @@ def test_one_more_head_is_data(llama, tmp_path):
             assert monitor["stage"] == stage
         results = server.post("/score", {"input": [low, high]}).json()["results"]
         assert [result["flagged"] for result in results] == [False, True]
-        assert server.metric("haltline_decisions_total", stage="counting") == 1
+        assert server.metric("haltline_decisions_total", stage="counting") == 2
