@@ -83,7 +83,7 @@ def test_tensor_parallel_ranks_hold_some_heads_each_then_sigterm_drains(llama, t
         assert served_scores(server) == pytest.approx(expected, abs=1e-3)
         server.use(prompt=0.0)
         assert_halted(server.choice("Hi"))
-        assert server.metric("haltline_decisions_total") == 1
+        assert server.metric("haltline_decisions_total") == 1 + len(TEXTS)
 
         server.use(**NEVER)
         body = server.body("Hi", stream=True, max_tokens=300, ignore_eos=True)
