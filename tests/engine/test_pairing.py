@@ -119,9 +119,8 @@ class Engine:
     def deliver(self, plan, scheduled, measured, sampled):
         """`sampled` is in the workers' order. Batched tokens become reports of one token."""
         names = MeasuredRequests(sampled)
-        names.measurements, places = measured, {name: at for at, name in enumerate(names)}
-        output = SimpleNamespace(req_ids=names, req_id_to_index=places)
-        output.sampled_token_ids = list(sampled.values())
+        names.measurements = measured
+        output = SimpleNamespace(req_ids=names, sampled_token_ids=list(sampled.values()))
         reports = self.pairing.receive(plan, scheduled, output, self.requests)
         outputs = [self.requests[name].extend(sampled[name]) for name in scheduled if sampled[name]]
         for each in reports.attach(outputs):
@@ -336,7 +335,7 @@ def test_an_output_that_lacks_its_requests_fails_their_reads_and_not_the_engine(
     request = engine.add([1] * 5, follows=True)
     scheduled = {"0": engine.schedule(request, 99)}
     plan = engine.pairing.plan(engine.requests, scheduled)
-    empty = SimpleNamespace(req_ids=[], req_id_to_index={}, sampled_token_ids=[])
+    empty = SimpleNamespace(req_ids=[], sampled_token_ids=[])
     reports = engine.pairing.receive(plan, scheduled, empty, engine.requests)
     (output,) = reports.attach([request.extend([1])])
     assert np.isnan(output.kv_transfer_params[KEY].margins).all()

@@ -134,10 +134,10 @@ class Pairing:
             return None
         (trackers, starts), batch = self._in_flight.pop(plan.number), output.req_ids
         measured: Measurements | None = getattr(batch, "measurements", None)
-        places = output.req_id_to_index
         if len(batch) != len(scheduled):
             # The workers have left requests out, so nothing says whose rows are whose.
-            measured, batch, places = None, list(scheduled), dict.fromkeys(scheduled, 0)
+            measured, batch = None, list(scheduled)
+        places = dict(zip(batch, itertools.count()))
         by_weights = {} if measured is None else measured.states
         by_weights.update({name: each.sum(0) for name, each in by_weights.items() if each.ndim > 2})
         layout = measured and measured.layout
