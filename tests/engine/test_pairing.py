@@ -123,7 +123,9 @@ class Engine:
         output = SimpleNamespace(req_ids=names, sampled_token_ids=list(sampled.values()))
         reports = self.pairing.receive(plan, scheduled, output, self.requests)
         outputs = [self.requests[name].extend(sampled[name]) for name in scheduled if sampled[name]]
-        for each in reports.attach(outputs):
+        sent = reports.attach(outputs)
+        assert all(a.request_id in ("", b.request_id) for a, b in zip(sent, outputs, strict=True))
+        for each in sent:
             carried = each.kv_transfer_params or {}
             for name, step, token, row in chain(*carried.get(BATCHES, ())):
                 request, values = self.requests[name], np.frombuffer(row, np.float32)

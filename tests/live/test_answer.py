@@ -1,6 +1,7 @@
 """The answer stage in the real engine. A random head and test thresholds make it halt."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -109,7 +110,7 @@ def test_the_last_token_of_a_cut_answer_is_judged(server, story):
 @pytest.mark.parametrize("length", [1, 2, 6])
 def test_max_tokens_costs_one_step_that_is_never_sent_and_no_prefill(each_runner, length):
     each_runner.use(heads=OPEN)
-    options = {"logprobs": True, "top_logprobs": 1, "return_token_ids": True}
+    options = {"return_token_ids": True}
     longer = each_runner.choice(PROMPT, max_tokens=length + 1, **options)
     before = each_runner.metric("vllm:generation_tokens_total")
     each_runner.rig("facts")
@@ -117,10 +118,25 @@ def test_max_tokens_costs_one_step_that_is_never_sent_and_no_prefill(each_runner
     (choice,), steps = reply["choices"], each_runner.rig("facts")["steps"]
     assert [step["tokens"] for step in steps if step["tokens"]][1:] == [1] * length
     assert (choice["token_ids"], choice["finish_reason"]) == (longer["token_ids"][:-1], "length")
-    assert len(choice["logprobs"]["content"]) == reply["usage"]["completion_tokens"] == length
+    assert reply["usage"]["completion_tokens"] == length
     assert each_runner.metric("vllm:generation_tokens_total") - before == length
     expected = longer["monitor"]["answer_scores"][:-1]
     assert choice["monitor"]["answer_scores"] == pytest.approx(expected, abs=2e-3)
+
+
+def test_logprobs_stay_with_their_request_beside_answers_that_are_cut(each_runner):
+    def ask(number):
+        options = {"logprobs": True} if number % 2 else {}
+        return each_runner.choice(f"Count from {number}.", max_tokens=2 + number, **options)
+
+    each_runner.use(heads=OPEN)
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(ask, range(4)))
+    for number in (1, 3):
+        ours, alone = (each["logprobs"]["content"] for each in (together[number], ask(number)))
+        assert "".join(each["token"] for each in ours) == together[number]["message"]["content"]
+        expected = pytest.approx([each["logprob"] for each in alone], abs=1e-2)
+        assert [each["logprob"] for each in ours] == expected
 
 
 @pytest.mark.parametrize("length", [1, 5])

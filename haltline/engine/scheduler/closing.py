@@ -8,9 +8,13 @@ from typing import Any
 
 
 def can_take_a_step_more(request: Any, context: int) -> bool:
-    """Not where that step would show: in how the answer ends, or to another server."""
+    """Not where that step would show: in how the answer ends, or to another server.
+
+    Nor with logprobs, which vLLM 0.36 sends apart from the output that would be held.
+    """
     params = request.sampling_params
     shows = params.repetition_detection or params.trace_decode_token_ids
+    shows = shows or params.num_logprobs is not None
     has_room = request.num_prompt_tokens + request.max_tokens < context
     return bool(has_room and not shows and not request.kv_transfer_params)
 

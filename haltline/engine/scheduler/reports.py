@@ -47,7 +47,10 @@ class StepReports:
                 )
 
     def attach(self, outputs: list[Any]) -> list[Any]:
-        """What to send in place of one API process's `outputs`."""
+        """What to send in place of one API process's `outputs`.
+
+        Each keeps its place in the list, by which vLLM 0.36 finds its logprobs.
+        """
         (places, firsts, _), tracker_of, sent = self._rows, self._trackers.get, []
         batches: dict[str, list[BatchedToken]] = {name: [] for name in self._values}
         usual, batch = next(iter(batches.items()), (None, []))
@@ -71,11 +74,11 @@ class StepReports:
                 if tracker.answer is not None:
                     tracker.answer += row
                 sent.append(output)
-            elif taken := self._take(tracker, output, batches):
-                sent.append(taken)
+            else:
+                # One that is held leaves an output of no request, which vLLM passes over.
+                sent.append(self._take(tracker, output, batches) or type(output)("", []))
         if filled := list(filter(None, batches.values())):
-            # An output of no request, which vLLM passes over.
-            sent.insert(0, type(outputs[0])("", [], kv_transfer_params={BATCHES: filled}))
+            sent[0].kv_transfer_params = {**(sent[0].kv_transfer_params or {}), BATCHES: filled}
         return sent
 
     def _take(self, tracker: Tracker, output: Any, batches: Mapping[str, list[Any]]) -> Any:
