@@ -220,6 +220,19 @@ def test_with_drafts_an_answer_is_cut_read_to_its_end_and_cached(accepted_by_ste
     assert unpack(follower.reports[0].arrays)["segments"].ravel().tolist() == segments(whole)
 
 
+@given(st.lists(st.tuples(st.integers(0, 3), st.booleans()), min_size=9), st.integers(1, 9))
+def test_drafts_never_carry_an_answer_past_its_limit_when_reads_fail(steps, limit):
+    engine = Engine()
+    request, rows = engine.add([1] * 5, limit, follows=True), np.ones(4, "f")
+    engine.step([request])
+    while not (request.outputs and request.outputs[-1].finished):
+        accepted, fails = steps.pop()
+        plan = engine.pairing.plan(engine.requests, {"0": 4})
+        measured = Measurements(rows, None, {"first": rows[:, None]}, {}, Layout([4], [4]))
+        engine.deliver(plan, {"0": 4}, None if fails else measured, {"0": [2] * accepted + [1]})
+    assert sum(len(each.new_token_ids) for each in request.outputs) == limit
+
+
 @pytest.mark.parametrize(
     ("limit", "fails", "steps"), [(3, False, 4), (3, True, 4), (95, False, 95)]
 )

@@ -149,21 +149,30 @@ class Pairing:
             if rows is not None and not tracker.is_unprojected:
                 rows = rows[ends[place] - tokens[place] : ends[place]]
             _keep_prompt(tracker, start, rows)
+        sampled = {}
+        # A read that failed does not say whether there were drafts.
+        if layout or measured is None:
+            sampled = dict(zip(output.req_ids, map(len, output.sampled_token_ids), strict=False))
+            _cut_at_drafts(trackers, sampled, requests)
         if not layout:
             positions = None if ends[-1] == len(ends) else [end - 1 for end in ends]
             return StepReports(
                 trackers, measured, Rows(places, range(len(ends) + 1), positions), {}
             )
-        sampled = dict(zip(batch, map(len, output.sampled_token_ids), strict=False))
-        for name, tracker in trackers.items():
-            limit = tracker.max_tokens or 0
-            if tracker.steps < limit < tracker.steps + sampled.get(name, 0) and name in requests:
-                # This step has read the last token, as a draft, so vLLM can cut the answer itself.
-                set_max_tokens(requests[name], limit)
         spans = zip(ends, layout.logits, strict=True)
         positions = [at for end, logits in spans for at in range(end - logits, end)]
         firsts = [0, *itertools.accumulate(layout.logits)]
         return StepReports(trackers, measured, Rows(places, firsts, positions), sampled)
+
+
+def _cut_at_drafts(
+    trackers: Mapping[str, Tracker], sampled: Mapping[str, int], requests: Mapping[str, Any]
+) -> None:
+    """An answer whose last token was a draft of this step needs no step more: vLLM cuts it."""
+    for name, tracker in trackers.items():
+        limit = tracker.max_tokens or 0
+        if tracker.steps < limit < tracker.steps + sampled.get(name, 0) and name in requests:
+            set_max_tokens(requests[name], limit)
 
 
 def _keep_prompt(tracker: Tracker, start: int, rows: Floats | None) -> None:
