@@ -9,20 +9,14 @@ import torch
 import transformers
 
 from tests.rig.server import HALTLINE, MODEL, SMALL, environment
+from tests.rig.tiny import SIZES as SMALLEST
 
-SIZES = {
+SIZES = SMALLEST | {
     "vocab_size": 49152,
     "hidden_size": 128,
     "intermediate_size": 128,
     "num_hidden_layers": 4,
     "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 32,
-    "max_position_embeddings": 1024,
-    "initializer_range": 0.1,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-    "pad_token_id": 2,
 }
 QUICK = ["--budget", "0.1", "--max-goals", "40", "--probe-updates", "3", "--condition-goals", "3"]
 # As Gemma 3's template does.

@@ -29,6 +29,8 @@ def as_the_ending(last: Any, surplus: Any) -> Any:
 
     last.finish_reason = FinishReason.LENGTH
     last.events = [*(last.events or ()), *(surplus.events or ())] or None
-    for name in ("spec_decode_metrics", "kv_transfer_params", "ec_transfer_params"):
-        setattr(last, name, getattr(surplus, name))
+    for name in ("spec_decode_metrics", "kv_transfer_params", "ec_transfer_params", "aux_objects"):
+        # Only vLLM 0.36 has the last.
+        if hasattr(surplus, name):
+            setattr(last, name, getattr(surplus, name))
     return last
